@@ -1,0 +1,114 @@
+"""The backward walk: the chain rule, applied to every node of a graph once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import NumpyLike, Value
+from tinygrad_mlp.engine.graph import Node
+from tinygrad_mlp.engine.mode import interpreter
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.engine.tensor import Tensor
+
+
+class Patch:
+    """A gradient that is zero outside a small part of its array, as that of `x[i]` is.
+
+    The walk saves patches up and assembles them in one go. Making a full array of each would
+    turn a loop over n rows into n * n work.
+    """
+
+    @staticmethod
+    def assemble(patches: Sequence[Patch]) -> Value:
+        """The sum of `patches`, as a full array."""
+        raise NotImplementedError
+
+
+def walk(
+    root: Tensor,
+    seed: Value,
+    only: Container[Tensor] | None = None,
+    operands: Callable[[Tensor, Node], tuple[Value, Sequence[Value]]] | None = None,
+) -> Iterator[tuple[Tensor, Value]]:
+    """Yield each Tensor behind `root` with its complete gradient, given `seed` at the root.
+
+    A Tensor's gradient is the sum of what all its consumers send it, so it must wait for them.
+    Every consumer was made after the Tensor that it consumes: it is enough to take the newest
+    Tensor each time.
+
+    `only` limits the walk to those Tensors. `operands` can give the rules something other than
+    the recorded arrays: with Tensors in their place, the walk is itself recorded.
+    """
+    tool = interpreter.get()
+    waiting = [(root._serial, root)]
+    totals: dict[Tensor, Value] = {root: seed}
+    patches: dict[Tensor, list[Patch]] = {}
+
+    while waiting:
+        _, tensor = heappop(waiting)
+        grad = totals.pop(tensor)
+        if tensor in patches:
+            saved = patches.pop(tensor)
+            assembled = saved[0].assemble(saved)
+            grad = assembled if grad is None else grad + assembled
+        yield tensor, grad
+
+        node = tensor._node
+        if node is None:
+            continue
+        out, values = operands(tensor, node) if operands else (node.out, node.values)
+        for position in node.wanted:
+            source = node.inputs[position]
+            if only is not None and source not in only:
+                continue
+            if tool:
+                share = tool.backward(node, position, grad, out, values)
+            else:
+                share = node.op.pull_back(position, grad, out, values, node.settings)
+
+            if source not in totals:
+                totals[source] = None
+                heappush(waiting, (source._serial, source))
+            if isinstance(share, Patch):
+                patches.setdefault(source, []).append(share)
+            else:
+                share, total = conform(share, node, position), totals[source]
+                totals[source] = share if total is None else total + share
+
+
+def conform(share: Value, node: Node, position: int) -> Value:
+    """Give what a rule returned the shape and dtype of the input that it is for."""
+    value = node.values[position]
+    if not isinstance(share, (np.ndarray, np.generic, NumpyLike)):
+        if not isinstance(share, int | float | list):
+            raise _bad_rule(node, position, f"{type(share).__name__}, not an array")
+        share = np.asarray(share)
+    if share.shape != value.shape:
+        summed = unbroadcast(share, value.shape)
+        if summed.shape != value.shape:
+            raise _bad_rule(node, position, f"shape {share.shape} for an input of {value.shape}")
+        share = summed
+    return share if share.dtype == value.dtype else share.astype(value.dtype)
+
+
+def unbroadcast(grad: Value, shape: tuple[int, ...]) -> Value:
+    """Undo broadcasting. An element that was used in many places gets the sum from them all."""
+    added = grad.ndim - len(shape)
+    if added > 0:
+        grad = grad.sum(axis=0 if added == 1 else tuple(range(added)))
+    if added >= 0 and grad.shape != shape:
+        stretched = tuple(axis for axis, n in enumerate(shape) if n == 1 != grad.shape[axis])
+        grad = grad.sum(axis=stretched, keepdims=True)
+    return grad
+
+
+def _bad_rule(node: Node, position: int, result: str) -> ValueError:
+    return ValueError(
+        f"The rule for argument {position + 1} of {node.op.name} ({node.site}) returned {result}. "
+        "A rule returns the gradient of its input, in that input's shape or a broadcast of it."
+    )

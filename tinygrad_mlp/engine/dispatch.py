@@ -1,0 +1,168 @@
+"""How operators, methods and NumPy's own functions find their ops.
+
+Given an object that it does not know, `np.tanh(x)` asks the object what to do, by calling its
+`__array_ufunc__`; `np.sum(x)` calls `__array_function__`. We answer from one table.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from operator import getitem
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Value: TypeAlias = Any  # anything that ops accept: an ndarray, a number or a NumpyLike
+Settings: TypeAlias = dict[str, Any]  # the keyword arguments of an op, such as axis=
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class NotRecordableError(TypeError):
+    """The code did something to a Tensor that would have lost its gradient."""
+
+
+def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Register a function as what these NumPy functions mean for Tensors."""
+
+    def register(implementation: Function) -> Function:
+        IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, implementation))
+        return implementation
+
+    return register
+
+
+def _unsupported(what: str) -> NotRecordableError:
+    return NotRecordableError(
+        f"{what} is not supported on Tensors. Write it with supported functions, or give it a "
+        "derivative with tg.define_op; if no gradient is needed, pass tensor.numpy()."
+    )
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    implementation = IMPLEMENTATIONS.get(function)
+    if implementation is None:
+        raise _unsupported(_name(function))
+    try:
+        return implementation(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(implementation).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise _unsupported(f"{_name(function)} with these arguments ({mismatch})") from None
+        raise
+
+
+def _name(function: Callable[..., Any]) -> str:
+    module = getattr(function, "__module__", None)
+    return f"{module}.{function.__name__}" if module else function.__name__
+
+
+def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, other: IMPLEMENTATIONS[function](self, other)
+
+
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, other: IMPLEMENTATIONS[function](other, self)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _call(function, args, kwargs)
+
+
+class NumpyLike:
+    """The ndarray interface, for a class that supplies `shape` and `dtype`."""
+
+    __slots__ = ()
+    __pandas_priority__ = 5000  # so that `series * tensor` is ours to answer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "__call__":
+            raise _unsupported(f"{_name(ufunc)}.{method}")
+        if "out" in kwargs:
+            raise _unsupported(
+                f"{_name(ufunc)} with out=, as in `array += tensor` (write `a = a + tensor`),"
+            )
+        if kwargs:
+            raise _unsupported(f"{_name(ufunc)} with {', '.join(kwargs)}=")
+        return _call(ufunc, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _call(function, args, kwargs)
+
+    __add__, __radd__ = _operator(np.add), _reflected(np.add)
+    __sub__, __rsub__ = _operator(np.subtract), _reflected(np.subtract)
+    __mul__, __rmul__ = _operator(np.multiply), _reflected(np.multiply)
+    __truediv__, __rtruediv__ = _operator(np.divide), _reflected(np.divide)
+    __floordiv__, __rfloordiv__ = _operator(np.floor_divide), _reflected(np.floor_divide)
+    __mod__, __rmod__ = _operator(np.remainder), _reflected(np.remainder)
+    __pow__, __rpow__ = _operator(np.power), _reflected(np.power)
+    __matmul__, __rmatmul__ = _operator(np.matmul), _reflected(np.matmul)
+    __and__, __rand__ = _operator(np.bitwise_and), _reflected(np.bitwise_and)
+    __or__, __ror__ = _operator(np.bitwise_or), _reflected(np.bitwise_or)
+    __xor__, __rxor__ = _operator(np.bitwise_xor), _reflected(np.bitwise_xor)
+    __rshift__ = _operator(np.right_shift)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __hash__ = object.__hash__  # by identity, although == compares elements
+    __neg__, __pos__ = _method(np.negative), _method(np.positive)
+    __abs__, __invert__ = _method(np.absolute), _method(np.invert)
+    __getitem__ = _operator(getitem)
+
+    sum, mean, prod = _method(np.sum), _method(np.mean), _method(np.prod)
+    max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    any, all, cumsum = _method(np.any), _method(np.all), _method(np.cumsum)
+    dot, trace, diagonal = _method(np.dot), _method(np.trace), _method(np.diagonal)
+    ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
+    swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
+    astype, copy, clip = _method(np.astype), _method(np.copy), _method(np.clip)
+    T = property(_method(np.transpose))
+    mT = property(_method(np.matrix_transpose))  # noqa: N815
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return _call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return _call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d Tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise NotRecordableError(
+            "Assigning to part of a Tensor cannot be recorded. Build a new one with np.where, "
+            "np.stack or np.concatenate; to edit a weight, assign to part of its .data."
+        )
+
+
+def as_value(data: Any) -> Value:
+    """`data` as something with a shape and a dtype: lists and DataFrames become arrays."""
+    return data if isinstance(data, NumpyLike) else np.asarray(data)

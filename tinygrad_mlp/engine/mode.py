@@ -1,0 +1,51 @@
+"""What running an op means right now. Each thread has its own mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.engine.dispatch import Settings, Value
+    from tinygrad_mlp.engine.graph import Node
+    from tinygrad_mlp.engine.op import Op
+
+
+class Interpreter:
+    """Runs forward functions and rules. A tool subclasses it to watch them, or to step in."""
+
+    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        return op.forward(*values, **settings)
+
+    def backward(
+        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
+    ) -> Value:
+        """What `node` sends to its input at `position`, before broadcasting is undone."""
+        return node.op.pull_back(position, grad, out, values, node.settings)
+
+
+recording: ContextVar[bool] = ContextVar("recording", default=True)
+interpreter: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Give `variable` this value until the block ends, however it ends."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def no_grad() -> AbstractContextManager[None]:
+    """A block in which ops record no graph.
+
+    >>> w = tg.Tensor(2.0, requires_grad=True)
+    >>> with tg.no_grad():
+    ...     (w * w).requires_grad
+    False
+    """
+    return setting(recording, False)

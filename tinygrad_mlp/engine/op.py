@@ -1,0 +1,150 @@
+"""An op: a NumPy function, and one derivative rule for each of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.graph import Node, user_frame
+from tinygrad_mlp.engine.mode import interpreter, recording
+from tinygrad_mlp.engine.snapshot import snapshot
+from tinygrad_mlp.engine.tensor import Tensor, wrap
+
+Rule: TypeAlias = Callable[..., Value]
+
+OPS: dict[str, Op] = {}  # the built-in ops, by name
+_IMMUTABLE = (float, int, np.generic, NumpyLike, str, type(None))
+_HAS_SHAPE = (np.ndarray, np.generic, NumpyLike)
+
+
+class Op:
+    """A differentiable function. Given arrays it returns an array; given any Tensor, a Tensor."""
+
+    # Rules that ask only for the first input's shape spare us a snapshot of it.
+    reads_first_input = True
+
+    def __init__(
+        self, name: str, forward: Callable[..., Value], rules: Sequence[Rule | None]
+    ) -> None:
+        self.name = name
+        self.forward = forward
+        self.rules = rules
+
+    def pull_back(
+        self, position: int, grad: Value, out: Value, values: Sequence[Value], settings: Settings
+    ) -> Value:
+        """Apply the rule for the input at `position`."""
+        return self.rules[position](grad, out, *values, **settings)  # type: ignore[misc]
+
+    def __call__(self, *inputs: Any, **settings: Any) -> Any:
+        # Unwrap the Tensors. Python numbers stay as they are, so that float32 stays float32.
+        values = list(inputs)
+        wanted: list[int] = []  # the inputs that need a gradient
+        writable: list[int] = []  # the inputs that someone could change before backward
+        any_tensor = False
+        for position, given in enumerate(inputs):
+            if isinstance(given, Tensor):
+                any_tensor = True
+                values[position] = given._value
+                if given._requires_grad and self._passes_gradient(position):
+                    wanted.append(position)
+                if given._writer is not None:
+                    writable.append(position)
+            elif not isinstance(given, _IMMUTABLE):
+                values[position] = np.asarray(given)
+                writable.append(position)
+
+        tool = interpreter.get()
+        out = tool.forward(self, values, settings) if tool else self.forward(*values, **settings)
+        if not any_tensor:
+            return out
+        if not isinstance(out, _HAS_SHAPE):
+            out = self._as_array(out)
+        if writable and _may_be_view(out, values):
+            out = out.copy()
+        if not wanted or not recording.get() or not self._has_gradient(out):
+            return wrap(out)
+
+        for position in writable:
+            if isinstance(values[position], np.ndarray) and (position or self.reads_first_input):
+                values[position] = snapshot(values[position])
+        if settings:
+            settings = {key: _frozen(setting) for key, setting in settings.items()}
+        caller = user_frame()
+        node = Node(self, inputs, wanted, values, settings, out, caller.f_code, caller.f_lasti)
+        return wrap(out, node)
+
+    def _passes_gradient(self, position: int) -> bool:
+        if position < len(self.rules):
+            return self.rules[position] is not None
+        if recording.get():
+            raise NotRecordableError(
+                f"Argument {position + 1} of {self.name} needs a gradient, but the op has no rule "
+                "for it. Give define_op one rule per argument, or None where no gradient flows."
+            )
+        return False
+
+    def _has_gradient(self, out: Value) -> bool:
+        kind: str = out.dtype.kind
+        if kind not in "fbiu":
+            raise NotRecordableError(f"{self.name} gave {out.dtype}; only real numbers will do.")
+        return kind == "f"
+
+    def _as_array(self, out: Any) -> Value:
+        if not isinstance(out, int | float | list):
+            raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
+        return np.asarray(out)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if OPS.get(self.name) is self:
+            return _built_in_op, (self.name,)
+        return super().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+def define_op(name: str, forward: Callable[..., Value], *rules: Rule | None) -> Op:
+    """Make a differentiable function from a NumPy function and its derivative rules.
+
+    There is one rule per positional argument, or None where no gradient flows. A rule is called
+    as `rule(grad, out, *inputs, **settings)`, where `grad` is the gradient at the output and
+    `settings` are the keyword arguments of the call. It returns the gradient at its own input,
+    and may leave broadcasting for the engine to undo. A rule written in plain NumPy also works
+    on Tensors, which gives derivatives of every order.
+
+    >>> cube = tg.define_op("cube", lambda x: x**3, lambda grad, out, x: grad * 3 * x**2)
+    >>> tg.grad(tg.grad(cube))(2.0)
+    array(12.)
+    """
+    if not isinstance(name, str) or not callable(forward):
+        raise TypeError("define_op takes a name, a forward function, and a rule per argument.")
+    if not all(rule is None or callable(rule) for rule in rules):
+        raise TypeError(f"Each rule of {name} must be a function or None; pass them one by one.")
+    return Op(name, forward, rules)
+
+
+def built_in(op: Op) -> Op:
+    """Enter `op` in the registry, where pickle and the table of generic tests look for it."""
+    OPS[op.name] = op
+    return op
+
+
+def _built_in_op(name: str) -> Op:
+    return OPS[name]
+
+
+def _may_be_view(out: Value, values: Sequence[Value]) -> bool:
+    return isinstance(out, np.ndarray) and (out.base is not None or id(out) in map(id, values))
+
+
+def _frozen(setting: Any) -> Any:
+    if isinstance(setting, Tensor):
+        setting._refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
+        return setting.detach()
+    if isinstance(setting, np.ndarray):
+        return snapshot(setting)
+    return setting.copy() if isinstance(setting, list | dict) else setting

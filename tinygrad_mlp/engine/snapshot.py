@@ -1,0 +1,28 @@
+"""Copies that keep the forward pass's values safe from whatever the user writes later."""
+
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array
+
+_CHEAPER_TO_COPY = 1024  # bytes
+
+# The last copy of each array, by the array's id, for as long as some graph holds that copy.
+_latest: WeakValueDictionary[int, Array] = WeakValueDictionary()
+
+
+def snapshot(array: Array) -> Array:
+    """A copy that nobody will write to. An array that has not changed is copied only once."""
+    if array.nbytes <= _CHEAPER_TO_COPY:
+        return array.copy()
+    copy = _latest.get(id(array))
+    if copy is None or not _same_bits(copy, array):
+        copy = _latest[id(array)] = array.copy()
+    return copy
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    # Compared as numbers, NaN would differ from itself, and -0.0 would pass for 0.0.
+    bits = f"u{a.itemsize}" if a.itemsize <= 8 else f"V{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))

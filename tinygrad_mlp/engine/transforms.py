@@ -1,0 +1,243 @@
+"""Functions that differentiate functions. Each is built on one backward walk.
+
+They take and return arrays, or trees of arrays. Where a result is still being differentiated (by
+an enclosing transform, or with respect to a model's weights) it is a Tensor, and so they nest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tinygrad_mlp.engine.backward import walk
+from tinygrad_mlp.engine.dispatch import NumpyLike, Value, as_value
+from tinygrad_mlp.engine.graph import Node
+from tinygrad_mlp.engine.mode import recording, setting
+from tinygrad_mlp.engine.tensor import Tensor, wrap
+from tinygrad_mlp.engine.trees import Tree, leaves, leaves_like, map_leaves, rebuild
+
+Argnums: TypeAlias = int | Sequence[int]
+
+
+def grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Tree]:
+    """The function that gives the gradient of `fn`, which must return a single number.
+
+    >>> tg.grad(lambda p: np.sum(p["w"] ** 2))({"w": np.array([1.0, 3.0])})
+    {'w': array([2., 6.])}
+    """
+    both = value_and_grad(fn, argnums)
+    return lambda *args, **kwargs: both(*args, **kwargs)[1]
+
+
+def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., tuple[Any, Tree]]:
+    """Like `grad`, but the function returns `(value, gradient)`."""
+
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        tape = _Tape(*_select(fn, argnums, args, kwargs))
+        if not isinstance(tape.result, Tensor) or tape.result.size != 1:
+            raise ValueError(
+                "A gradient needs a function that returns a single number, but this one returned "
+                f"{map_leaves(lambda out: f'shape {out.shape}', tape.result)}. "
+                "Sum it, or use tg.jacobian."
+            )
+        seed = np.ones(tape.result.shape, tape.result.dtype)
+        return tape.value(), rebuild(tape.argument, tape.pull({0: seed}))
+
+    return differentiated
+
+
+def vjp(fn: Callable[..., Tree], *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
+    """`fn(*args)`, and a function from a gradient at the output to the gradients of `args`.
+
+    >>> value, pull_back = tg.vjp(np.square, np.array([1.0, 2.0]))
+    >>> pull_back(np.array([1.0, 10.0]))
+    (array([ 2., 40.]),)
+    """
+    tape = _Tape(lambda args: fn(*args), args)
+
+    def pull_back(cotangent: Tree) -> tuple[Tree, ...]:
+        seeds = _matching(tape.result, cotangent, "cotangent")
+        return tuple(rebuild(args, tape.pull(dict(enumerate(seeds)))))
+
+    return tape.value(), pull_back
+
+
+def jvp(
+    fn: Callable[..., Tree], args: Sequence[Tree], tangents: Sequence[Tree]
+) -> tuple[Tree, Tree]:
+    """`fn(*args)`, and how fast it changes as `args` move along `tangents`.
+
+    The backward pass is a linear map, the transposed Jacobian. Its own backward pass is
+    therefore the Jacobian, so forward mode needs no rules of its own.
+
+    >>> tg.jvp(np.square, (3.0,), (0.5,))
+    (array(9.), array(3.))
+    """
+    if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("jvp takes its arguments and their tangents as tuples: jvp(f, (x,), (v,)).")
+    value, pull_back = vjp(fn, *args)
+    anywhere = map_leaves(lambda out: np.ones(out.shape, out.dtype), value)
+    _, push_forward = vjp(pull_back, anywhere)
+    return value, push_forward(tuple(tangents))[0]
+
+
+def jacobian(fn: Callable[..., Tree], argnums: Argnums = 0) -> Callable[..., Tree]:
+    """The function that gives every partial derivative, shaped `output.shape + input.shape`.
+
+    >>> tg.jacobian(np.square)(np.array([1.0, 2.0]))
+    array([[2., 0.],
+           [0., 4.]])
+    """
+
+    def differentiated(*args: Any, **kwargs: Any) -> Tree:
+        tape = _Tape(*_select(fn, argnums, args, kwargs))
+        return rebuild(tape.result, [_blocks(tape, k) for k in range(len(tape.outputs))])
+
+    return differentiated
+
+
+def hessian(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Tree]:
+    """The function that gives every second derivative: the Jacobian of the Jacobian.
+
+    >>> tg.hessian(lambda x: x[0] ** 2 * x[1])(np.array([1.0, 3.0]))
+    array([[6., 2.],
+           [2., 0.]])
+    """
+    return jacobian(jacobian(fn, argnums), argnums)
+
+
+class _Tape:
+    """One recorded call of a function of one tree."""
+
+    def __init__(self, fn: Callable[[Tree], Tree], argument: Tree) -> None:
+        outer_recording = recording.get()
+        with setting(recording, True):
+            self.argument = map_leaves(_fresh_input, argument)
+            self.result = map_leaves(_as_output, fn(self.argument))
+        self.inputs: list[Tensor] = leaves(self.argument)
+        self.outputs: list[Tensor] = leaves(self.result)
+        self.between, reaches_outside = _survey(self.inputs, self.outputs)
+        self.nested = outer_recording and reaches_outside
+
+    def value(self) -> Tree:
+        return self.result if self.nested else map_leaves(_release, self.result)
+
+    def pull(self, seeds: dict[int, Value]) -> list[Value]:
+        """The gradient of each input, given the gradients of some outputs."""
+        nested = self.nested or any(_is_live(seed) for seed in seeds.values())
+        totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
+        for k, seed in seeds.items():
+            if self.outputs[k] not in self.between:
+                continue
+            seed = seed if nested or not isinstance(seed, Tensor) else seed._value
+            operands = _connected_operands if self.nested else None
+            for tensor, share in walk(self.outputs[k], seed, self.between, operands):
+                if tensor in totals:
+                    totals[tensor] = share if totals[tensor] is None else totals[tensor] + share
+        grads = [np.zeros(x.shape, x.dtype) if g is None else g for x, g in totals.items()]
+        return [_as_output(g) if nested else _release(g) for g in grads]
+
+
+def _fresh_input(leaf: Any) -> Tensor:
+    # A new Tensor even for a Tensor: otherwise an inner gradient could not tell its own
+    # argument from an outer variable that happens to be the same object.
+    fresh: Tensor = (leaf if _is_live(leaf) else Tensor(leaf, requires_grad=True)).copy()
+    if fresh._node and not _is_live(leaf):
+        fresh._node.wanted = ()  # nothing lies beyond it
+    return fresh
+
+
+def _is_live(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _as_output(leaf: Any) -> Tensor:
+    return leaf if isinstance(leaf, Tensor) else Tensor(leaf)
+
+
+def _release(value: Value) -> Value:
+    value = value._value if isinstance(value, Tensor) else value
+    return value if isinstance(value, NumpyLike) else np.array(value)
+
+
+def _survey(inputs: list[Tensor], outputs: list[Tensor]) -> tuple[set[Tensor], bool]:
+    """The Tensors on a path from `inputs` to `outputs`, and whether other weights feed in."""
+    between = set(inputs)
+    reaches_outside = any(x._node and x._node.wanted for x in inputs)
+    first_input = max((x._serial for x in inputs), default=0)
+    sources: dict[Tensor, list[Tensor]] = {}
+    unvisited = [out for out in outputs if out.requires_grad]
+    while unvisited:
+        tensor = unvisited.pop()
+        if tensor in sources or tensor in between:
+            continue
+        if tensor._node is None or tensor._serial > first_input:  # older than every input
+            reaches_outside = True
+        else:
+            sources[tensor] = [tensor._node.inputs[k] for k in tensor._node.wanted]
+            unvisited += sources[tensor]
+    for tensor in sorted(sources, key=lambda tensor: -tensor._serial):
+        if not between.isdisjoint(sources[tensor]):
+            between.add(tensor)
+    return between, reaches_outside
+
+
+def _connected_operands(tensor: Tensor, node: Node) -> tuple[Value, Sequence[Value]]:
+    """A node's output and inputs as Tensors, so that what its rules do to them is recorded."""
+    values = list(node.values)
+    for position in node.wanted:
+        values[position] = _holding(node.inputs[position], values[position])
+    return _holding(tensor, node.out), values
+
+
+def _holding(tensor: Tensor, value: Value) -> Tensor:
+    """`tensor`, or if its data has changed since, a stand-in with the recorded `value`."""
+    return tensor if tensor._value is value else wrap(value, tensor.copy()._node)
+
+
+def _select(
+    fn: Callable[..., Any], argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[[Tree], Tree], Tree]:
+    """`fn` as a function of the chosen arguments alone, and those arguments."""
+    single = isinstance(argnums, int)
+    asked = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [k % len(args) for k in asked if -len(args) <= k < len(args)]
+    if len(set(positions)) != len(asked):
+        raise ValueError(
+            f"argnums={argnums} must name different positional arguments among the {len(args)} "
+            "that were given."
+        )
+
+    def of_chosen(chosen: Tree) -> Tree:
+        replaced = dict(zip(positions, [chosen] if single else chosen, strict=True))
+        return fn(*(replaced.get(k, arg) for k, arg in enumerate(args)), **kwargs)
+
+    return of_chosen, args[positions[0]] if single else tuple(args[k] for k in positions)
+
+
+def _matching(outputs: Tree, tree: Tree, role: str) -> list[Value]:
+    seeds = []
+    for out, leaf in zip(leaves(outputs), leaves_like(outputs, tree, role), strict=True):
+        seed = as_value(leaf)
+        if seed.shape != out.shape:
+            raise ValueError(f"A tangent or {role} must have shape {out.shape}, not {seed.shape}.")
+        seeds.append(seed.astype(out.dtype))
+    return seeds
+
+
+def _blocks(tape: _Tape, k: int) -> Tree:
+    """The Jacobian of output `k`, from one backward walk for each of its elements."""
+    out = tape.outputs[k]
+    rows = [
+        tape.pull({k: np.eye(1, out.size, element, out.dtype).reshape(out.shape)})
+        for element in range(out.size)
+    ]
+    blocks = [
+        np.stack([row[j] for row in rows]).reshape(out.shape + x.shape)
+        if rows
+        else np.zeros(out.shape + x.shape, x.dtype)
+        for j, x in enumerate(tape.inputs)
+    ]
+    return rebuild(tape.argument, blocks)

@@ -1,0 +1,1 @@
+"""The parts of a network: modules, layers, losses and initial weights."""

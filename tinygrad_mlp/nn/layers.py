@@ -1,0 +1,242 @@
+"""The built-in layers, and the MLP that stacks them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_mlp.engine.dispatch import Value, as_value
+from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
+from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.ops.activations import ACTIVATIONS, as_float, gelu, leaky_relu, relu, silu
+from tinygrad_mlp.ops.elementwise import add
+from tinygrad_mlp.ops.products import matmul
+
+Activation: TypeAlias = str | Callable[[Any], Any] | None
+
+
+class Dense(Module):
+    """`activation(x @ weight + bias)`, with `weight` shaped (inputs, outputs).
+
+    `activation` is a name, any function, or None. `init` is "glorot", "he", "normal" or a
+    function `(rng, shape)`; by default it is He for the ReLU family and Glorot otherwise.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        activation: Activation = None,
+        *,
+        bias: bool = True,
+        init: str | Initializer | None = None,
+        seed: Seed = None,
+        dtype: DTypeLike = np.float64,
+    ) -> None:
+        shape = (_size(inputs), _size(outputs))
+        self.activation = _activation(activation)
+        if init is None:
+            init = he if self.activation in (relu, leaky_relu, gelu, silu) else glorot
+        values = _named(init, INITIALIZERS, "init")(np.random.default_rng(seed), shape)
+        self.weight = _weight(values, dtype)
+        self.bias = _weight(np.zeros(outputs), dtype) if bias else None
+
+    def forward(self, x: Any) -> Any:
+        z = matmul(_input_for(self.weight, x, self), self.weight)
+        if self.bias is not None:
+            z = add(z, self.bias)
+        return z if self.activation is None else self.activation(z)
+
+    def describe(self) -> str:
+        details = [" -> ".join(map(str, self.weight.shape))]
+        if self.activation is not None:
+            details.append(_name(self.activation))
+        return f"Dense({', '.join(details)}{', no bias' if self.bias is None else ''})"
+
+
+class LayerNorm(Module):
+    """Shift and scale each row to mean 0 and variance 1, then apply a learned scale and shift."""
+
+    def __init__(self, features: int, eps: float = 1e-5, *, dtype: DTypeLike = np.float64) -> None:
+        if not eps > 0:
+            raise ValueError(f"eps must be positive, not {eps}.")
+        self.eps = float(eps)
+        self.weight = _weight(np.ones(_size(features)), dtype)
+        self.bias = _weight(np.zeros(features), dtype)
+
+    def forward(self, x: Any) -> Any:
+        x = _input_for(self.weight, x, self)
+        centred = x - x.mean(axis=-1, keepdims=True)
+        variance = np.square(centred).mean(axis=-1, keepdims=True)
+        return centred * (1 / np.sqrt(variance + self.eps)) * self.weight + self.bias
+
+    def describe(self) -> str:
+        return f"LayerNorm({self.weight.size})"
+
+
+class Dropout(Module):
+    """In training, zero each element with probability `p`, and scale up the rest to make up.
+
+    Without a `seed` of its own it takes one from the first `fit` that has one.
+    """
+
+    def __init__(self, p: float = 0.5, *, seed: Seed = None) -> None:
+        if not 0 <= p < 1:
+            raise ValueError(f"The dropout probability must be at least 0 and below 1, not {p}.")
+        self.p = float(p)
+        self.counter = Tensor(np.zeros(1, np.uint32))
+        self.reseed(seed)
+
+    def reseed(self, seed: Seed) -> None:
+        """Start the stream of masks afresh."""
+        self.counter.data = np.random.default_rng(seed).integers(2**32, size=1)
+        self.seeded = seed is not None
+
+    def forward(self, x: Any) -> Any:
+        if not self.training or self.p == 0:
+            return x
+        x = as_float(x)
+        # The mask is a hash of a counter, in plain array arithmetic, so that every back end
+        # draws the same one and no random generator has to be compiled.
+        counter = self.counter._value
+        self.counter._replace(counter + 1)
+        places = np.arange(x.size, dtype=np.uint32) * 0x9E3779B9
+        bits = _scramble(places.reshape(x.shape or 1) + _scramble(counter)).reshape(x.shape)
+        keep = bits >= int(self.p * 2**32)
+        return x * (keep.astype(x.dtype) * (1 / (1 - self.p)))
+
+    def describe(self) -> str:
+        return f"Dropout({self.p:g})"
+
+
+def _scramble(bits: Value) -> Value:
+    """The finishing step of MurmurHash3: each bit of the input flips about half of the output."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+class Sequential(Module):
+    """Layers applied in turn. A layer is a Module, any function, or an activation's name.
+
+    >>> model = tg.Sequential(tg.Dense(4, 8), tg.LayerNorm(8), "relu", tg.Dense(8, 3))
+    >>> model(np.ones((5, 4))).shape
+    (5, 3)
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        if len(layers) == 1 and isinstance(layers[0], list | tuple):
+            layers = tuple(layers[0])
+        self.layers: list[Any] = [_named(layer, ACTIVATIONS, "layer") for layer in layers]
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __getitem__(self, position: int) -> Any:
+        return self.layers[position]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def describe(self) -> str:
+        functions = [
+            f"layers.{position}: {_name(layer)}"
+            for position, layer in enumerate(self.layers)
+            if not isinstance(layer, Module)
+        ]
+        return type(self).__name__ + (f" ({', '.join(functions)})" if functions else "")
+
+
+class MLP(Sequential):
+    """Dense layers of the given sizes, from the inputs to the outputs. It returns logits.
+
+    `activation` serves every hidden layer, or is a list with one for each; a list that is one
+    longer gives the output layer one too. `dropout` follows each hidden layer.
+
+    >>> tg.MLP([4, 16, 3], activation="relu", seed=0)
+    MLP
+      layers.0: Dense(4 -> 16, relu)
+      layers.1: Dense(16 -> 3)
+    131 parameters
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: Activation | Sequence[Activation] = "tanh",
+        seed: Seed = None,
+        dtype: DTypeLike = np.float64,
+        *,
+        init: str | Initializer | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        if not np.iterable(sizes) or len(sizes) < 2:
+            raise ValueError(f"An MLP needs sizes from inputs to outputs, as [4, 8, 3]: {sizes}.")
+        hidden = len(sizes) - 2
+        given = activation if isinstance(activation, list | tuple) else [activation] * hidden
+        if len(given) not in (hidden, hidden + 1):
+            raise ValueError(f"{hidden} hidden layers need {hidden} activations, not {len(given)}.")
+        activations: list[Any] = [*given, None]
+        rng = np.random.default_rng(seed)
+        dense = [
+            Dense(inputs, outputs, activations[k], init=init, seed=rng, dtype=dtype)
+            for k, (inputs, outputs) in enumerate(pairwise(sizes))
+        ]
+        layers: list[Module] = []
+        for layer in dense[:-1]:
+            layers.append(layer)
+            if dropout:
+                layers.append(Dropout(dropout, seed=None if seed is None else rng))
+        super().__init__(*layers, dense[-1])
+
+
+def _size(size: Any) -> int:
+    if not isinstance(size, int | np.integer) or size < 1:
+        raise ValueError(f"A layer's size must be a whole number, at least 1, not {size!r}.")
+    return int(size)
+
+
+def _weight(values: Any, dtype: DTypeLike) -> Tensor:
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"Weights are float32 or float64, not {np.dtype(dtype)}.")
+    return Tensor(values, requires_grad=True, dtype=dtype)
+
+
+def _activation(choice: Activation) -> Callable[[Any], Any] | None:
+    if choice is None or choice in ("identity", "linear"):
+        return None
+    return _named(choice, ACTIVATIONS, "activation")
+
+
+def _named(choice: Any, known: Mapping[str, Callable[..., Any]], role: str) -> Callable[..., Any]:
+    function = known.get(choice) if isinstance(choice, str) else choice
+    if not callable(function) or isinstance(function, type):
+        raise ValueError(f"Unknown {role} {choice!r}. Pass a function or one of {list(known)}.")
+    return function
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", getattr(function, "name", type(function).__name__)))
+
+
+def _input_for(weight: Tensor, x: Any, layer: Module) -> Value:
+    """`x` checked against the layer's width. Data takes the weights' dtype; a Tensor is kept."""
+    held = weight._value
+    if not isinstance(x, Tensor) or x._value.dtype.kind != "f":
+        x = as_value(x)
+        x = x if x.dtype == held.dtype else x.astype(held.dtype)
+    if x.shape[-1:] != held.shape[:1]:
+        raise ValueError(
+            f"{layer.describe()} takes rows of {len(held)} features, but its input has shape "
+            f"{x.shape}. Put one sample in each row (a single feature is x.reshape(-1, 1)), and "
+            "make the layer as wide as its input."
+        )
+    return x

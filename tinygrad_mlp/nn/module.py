@@ -1,0 +1,192 @@
+"""The Module: a function with weights, which it finds among its own attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from textwrap import indent
+from typing import Any, Self
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.mode import recording
+from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.nn.data import as_numbers, require_finite
+from tinygrad_mlp.ops.softmax import softmax
+
+_CHUNK_ROWS = 1024
+
+# Predicting does not touch the modules' own flags, so other threads can go on training.
+_predicting: ContextVar[bool] = ContextVar("predicting", default=False)
+
+
+class Module:
+    """The base of layers and models. Subclass it, keep weights as attributes, write `forward`.
+
+    Tensors and other Modules are found in attributes, and in lists, tuples and dicts there.
+
+    >>> class Residual(tg.Module):
+    ...     def __init__(self, width):
+    ...         self.layer = tg.Dense(width, width, "tanh")
+    ...
+    ...     def forward(self, x):
+    ...         return x + self.layer(x)
+    >>> list(Residual(8).state_dict())
+    ['layer.weight', 'layer.bias']
+    """
+
+    _training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the output. Call the module itself rather than this method."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def modules(self) -> list[Module]:
+        """This module and every module inside it, once each."""
+        return [self, *(part for _, part in self._parts() if isinstance(part, Module))]
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """The parameters, and other state such as a Dropout's place in its random stream."""
+        return {name: t for name, t in self._parts() if isinstance(t, Tensor) and t._node is None}
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """The weights by their dotted names. A tied weight appears once; frozen ones are in."""
+        return {name: t for name, t in self.named_tensors().items() if t.dtype.kind == "f"}
+
+    def parameters(self) -> list[Tensor]:
+        """The weights, in the order in which they were assigned: w1, b1, w2, b2, ..."""
+        return list(self.named_parameters().values())
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of each weight, by name."""
+        return {name: tensor.numpy() for name, tensor in self.named_parameters().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Set every weight from `state`; or, if anything does not fit, raise and set none."""
+        weights = self.named_parameters()
+        if weights.keys() != state.keys():
+            raise ValueError(
+                f"The state does not fit this model: it lacks {sorted(weights - state.keys())} "
+                f"and has no use for {sorted(state.keys() - weights)}."
+            )
+        values = [w._like_self(state[name], f"data {name!r}") for name, w in weights.items()]
+        for weight, value in zip(weights.values(), values, strict=True):
+            weight._replace(value)
+
+    def zero_grad(self) -> None:
+        """Forget the gradient of every weight."""
+        for weight in self.parameters():
+            weight.grad = None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze (False) or unfreeze (True) every weight."""
+        for weight in self.parameters():
+            weight.requires_grad = requires_grad
+        return self
+
+    @property
+    def training(self) -> bool:
+        """Whether Dropout and its like are active. They never are during `predict`."""
+        return self._training and not _predicting.get()
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = mode
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module, and all inside it, in training mode."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Put this module, and all inside it, in evaluation mode."""
+        return self.train(False)
+
+    def predict(self, x: Any) -> Array:
+        """The number of the most likely class for each row. For regression, see `predict_raw`."""
+        return self._predict(x, lambda outputs: _class_logits(outputs).argmax(axis=-1))
+
+    def predict_proba(self, x: Any) -> Array:
+        """The probability of each class for each row."""
+        return self._predict(x, lambda outputs: softmax(_class_logits(outputs)))
+
+    def predict_raw(self, x: Any) -> Array:
+        """The outputs as they are: a classifier's logits, or a regression's values."""
+        return self._predict(x, np.array)
+
+    def _predict(self, x: Any, finish: Callable[[Array], Array]) -> Array:
+        """Run in evaluation mode, a chunk of rows at a time, and record no graph."""
+        x = as_numbers(x, "x")
+
+        def chunk(start: int) -> Array:
+            rows = x if x.ndim == 1 else x[start : start + _CHUNK_ROWS]
+            require_finite(rows, "x", start)
+            outputs = self(rows)
+            return finish(outputs._value if isinstance(outputs, Tensor) else outputs)
+
+        was_recording, was_predicting = recording.set(False), _predicting.set(True)
+        try:
+            first = chunk(0)
+            if x.ndim == 1 or len(x) <= _CHUNK_ROWS:
+                return first
+            results = np.empty((len(x), *first.shape[1:]), first.dtype)
+            for start in range(0, len(x), _CHUNK_ROWS):
+                results[start : start + _CHUNK_ROWS] = chunk(start) if start else first
+            return results
+        finally:
+            recording.reset(was_recording)
+            _predicting.reset(was_predicting)
+
+    def _parts(self) -> Iterator[tuple[str, Module | Tensor]]:
+        seen = {id(self)}
+        unvisited = list(vars(self).items())[::-1]
+        while unvisited:
+            name, part = unvisited.pop()
+            if not isinstance(part, Module | Tensor | dict | list | tuple) or id(part) in seen:
+                continue
+            seen.add(id(part))
+            if isinstance(part, Module | Tensor):
+                yield name, part
+            unvisited += [(f"{name}.{key}", value) for key, value in _entries(part)][::-1]
+
+    def describe(self) -> str:
+        """This module's own line in a summary."""
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        lines = [self.describe()]
+        inside: list[str] = []  # the names of the modules that enclose the current part
+        for name, part in self._parts():
+            if isinstance(part, Module):
+                inside = [outer for outer in inside if name.startswith(outer + ".")]
+                short = name.removeprefix(inside[-1] + ".") if inside else name
+                inside.append(name)
+                lines.append(indent(f"{short}: {part.describe()}", "  " * len(inside)))
+        weights = self.parameters()
+        if len(lines) > 1:
+            frozen = sum(weight.size for weight in weights if not weight.requires_grad)
+            count = f"{sum(weight.size for weight in weights):,} parameters"
+            lines.append(count + (f", {frozen:,} of them frozen" if frozen else ""))
+        return "\n".join(lines)
+
+
+def _entries(part: Any) -> Any:
+    if isinstance(part, Tensor):
+        return ()
+    if isinstance(part, list | tuple):
+        return enumerate(part)
+    return (part if isinstance(part, dict) else vars(part)).items()
+
+
+def _class_logits(outputs: Array) -> Array:
+    if outputs.shape[-1:] in ((), (1,)):
+        raise ValueError(
+            "This model has one output, so there are no classes to choose among. Use "
+            "model.predict_raw(x) for a regression, or tg.sigmoid of it for a yes-or-no logit."
+        )
+    return outputs

@@ -1,0 +1,114 @@
+"""Arithmetic and the elementary functions.
+
+No rule here thinks about broadcasting: the backward walk undoes it for all of them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, implements
+from tinygrad_mlp.ops.define import op, ufunc_op
+
+add = ufunc_op(np.add, lambda grad, out, x, y: grad, lambda grad, out, x, y: grad)
+subtract = ufunc_op(np.subtract, lambda grad, out, x, y: grad, lambda grad, out, x, y: -grad)
+multiply = ufunc_op(np.multiply, lambda grad, out, x, y: grad * y, lambda grad, out, x, y: grad * x)
+divide = ufunc_op(
+    np.divide, lambda grad, out, x, y: grad / y, lambda grad, out, x, y: -grad * out / y
+)
+remainder = ufunc_op(
+    np.remainder, lambda grad, out, x, y: grad, lambda grad, out, x, y: -grad * (x // y)
+)
+negative = ufunc_op(np.negative, lambda grad, out, x: -grad)
+absolute = ufunc_op(np.absolute, lambda grad, out, x: grad * np.sign(x))
+square = ufunc_op(np.square, lambda grad, out, x: grad * 2 * x)
+sqrt = ufunc_op(np.sqrt, lambda grad, out, x: grad / (2 * out))
+reciprocal = ufunc_op(np.reciprocal, lambda grad, out, x: -grad * out * out)
+
+tanh = ufunc_op(np.tanh, lambda grad, out, x: grad * (1 - out * out))
+exp = ufunc_op(np.exp, lambda grad, out, x: grad * out)
+expm1 = ufunc_op(np.expm1, lambda grad, out, x: grad * np.exp(x))
+log = ufunc_op(np.log, lambda grad, out, x: grad / x)
+log1p = ufunc_op(np.log1p, lambda grad, out, x: grad / (1 + x))
+log2 = ufunc_op(np.log2, lambda grad, out, x: grad / (x * math.log(2)))
+log10 = ufunc_op(np.log10, lambda grad, out, x: grad / (x * math.log(10)))
+sin = ufunc_op(np.sin, lambda grad, out, x: grad * np.cos(x))
+cos = ufunc_op(np.cos, lambda grad, out, x: -grad * np.sin(x))
+tan = ufunc_op(np.tan, lambda grad, out, x: grad * (1 + out * out))
+arctan = ufunc_op(np.arctan, lambda grad, out, x: grad / (1 + x * x))
+sinh = ufunc_op(np.sinh, lambda grad, out, x: grad * np.cosh(x))
+cosh = ufunc_op(np.cosh, lambda grad, out, x: grad * np.sinh(x))
+
+
+def _power_base_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
+    # x**0 is constant, but the formula y * x**(y - 1) would make it 0 * inf at x = 0.
+    if isinstance(y, int | float):
+        return grad * y * (x if y == 2 else x ** (y - 1)) if y else np.zeros_like(grad)
+    return grad * y * x ** np.where((x == 0) & (y == 0), 1, y - 1.0)
+
+
+def _power_exponent_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
+    return grad * out * np.log(np.where(x == 0, 1, x))  # 0**y is 0 for every positive y
+
+
+power = ufunc_op(np.power, _power_base_rule, _power_exponent_rule)
+
+
+def _to_winner(grad: Value, wins: Value, ties: Value) -> Value:
+    """The gradient goes to the argument that was chosen; a tie splits it evenly."""
+    return np.where(wins, grad, np.where(ties, 0.5 * grad, 0))
+
+
+maximum = ufunc_op(
+    np.maximum,
+    lambda grad, out, x, y: _to_winner(grad, x > y, x == y),
+    lambda grad, out, x, y: _to_winner(grad, y > x, x == y),
+)
+minimum = ufunc_op(
+    np.minimum,
+    lambda grad, out, x, y: _to_winner(grad, x < y, x == y),
+    lambda grad, out, x, y: _to_winner(grad, y < x, x == y),
+)
+where = op(
+    "where",
+    np.where,
+    None,
+    lambda grad, out, condition, x, y: np.where(condition, grad, 0),
+    lambda grad, out, condition, x, y: np.where(condition, 0, grad),
+)
+
+copy = op("copy", np.array, lambda grad, out, x: grad)
+cast = op("astype", lambda x, dtype: x.astype(dtype), lambda grad, out, x, dtype: grad)
+
+implements(np.fabs)(absolute)
+
+
+@implements(np.where)
+def _where(condition: Value, x: Value = None, y: Value = None) -> Value:
+    if x is None or y is None:
+        raise NotRecordableError(
+            "numpy.where with one argument is not supported on Tensors. Index with the mask "
+            "itself, pass mask.numpy(), or use tg.define_op."
+        )
+    return where(condition, x, y)
+
+
+@implements(np.copy, np.positive)
+def _copy(a: Value) -> Value:
+    return copy(a)
+
+
+@implements(np.astype)
+def _astype(x: Value, dtype: DTypeLike, *, copy: bool = True) -> Value:
+    return cast(x, dtype=np.dtype(dtype))
+
+
+@implements(np.clip)
+def _clip(
+    a: Value, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Value:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    raised = copy(a) if low is None else maximum(a, low)
+    return raised if high is None else minimum(raised, high)

@@ -1,0 +1,190 @@
+"""Picking elements out, and adding them back in. Each of the two is the other's derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import accumulate
+from operator import getitem
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tinygrad_mlp.engine.backward import Patch
+from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
+from tinygrad_mlp.engine.op import Op, built_in
+from tinygrad_mlp.ops.define import JoiningOp
+from tinygrad_mlp.ops.shapes import along
+
+
+class Slot(Enum):
+    """Stands for an index array in a key. The arrays are inputs of the op, since they may vary."""
+
+    ARRAY = "array"
+
+
+Key: TypeAlias = tuple[Any, ...]
+
+
+def fill(key: Key, arrays: Iterator[Any]) -> Key:
+    """`key` with the next of `arrays` in each of its slots."""
+    return tuple(next(arrays) if part is Slot.ARRAY else part for part in key)
+
+
+@dataclass(slots=True)
+class _Picked(Patch):
+    """The gradient of `x[key]` with respect to `x`: `grad` at `key`, and zero elsewhere."""
+
+    grad: Value
+    key: Key
+    arrays: Sequence[Value]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def assemble(patches: Sequence[Any]) -> Value:
+        grads = [patch.grad for patch in patches]
+        arrays = [array for patch in patches for array in patch.arrays]
+        keys = tuple(patch.key for patch in patches)
+        edges = tuple(accumulate((len(patch.arrays) for patch in patches), initial=len(keys)))
+        return scatter_add(*grads, *arrays, keys=keys, edges=edges, shape=patches[0].shape)
+
+
+index = built_in(
+    Op(
+        "index",
+        lambda x, *arrays, key: x[fill(key, iter(arrays)) if arrays else key],
+        [lambda grad, out, x, *arrays, key: _Picked(grad, key, arrays, x.shape)],
+    )
+)
+index.reads_first_input = False
+
+
+def _scatter_add(
+    *inputs: Array, keys: Sequence[Key], edges: Sequence[int], shape: tuple[int, ...]
+) -> Array:
+    """The inputs are one array of values for each key, and then the keys' index arrays."""
+    total = np.zeros(shape, inputs[0].dtype)
+    for k, key in enumerate(keys):
+        if arrays := inputs[edges[k] : edges[k + 1]]:
+            np.add.at(total, fill(key, iter(arrays)), inputs[k])  # `+=` would miss repeats
+        else:
+            total[key] += inputs[k]
+    return total
+
+
+scatter_add = built_in(
+    JoiningOp(
+        "scatter_add",
+        _scatter_add,
+        lambda k, grad, inputs, keys, edges, shape: index(
+            grad, *inputs[edges[k] : edges[k + 1]], key=keys[k]
+        ),
+    )
+)
+
+
+@implements(getitem)
+def _getitem(x: Value, key: Any) -> Value:
+    parts: list[Any] = []
+    arrays = []
+    for part in key if isinstance(key, tuple) else (key,):
+        if isinstance(part, slice):
+            bounds = (part.start, part.stop, part.step)
+            parts.append(slice(*(None if n is None else n.__index__() for n in bounds)))
+        elif part is None or part is Ellipsis or isinstance(part, int):
+            parts.append(part)
+        elif isinstance(part, np.integer):
+            parts.append(int(part))
+        else:
+            array = np.zeros(0, int) if isinstance(part, list) and not part else as_value(part)
+            if array.dtype.kind not in "biu":
+                raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
+            parts.append(Slot.ARRAY)
+            arrays.append(array)
+    return index(x, *arrays, key=tuple(parts))
+
+
+def _flat_unless(axis: int | None, a: Value) -> tuple[Value, int]:
+    a = as_value(a)
+    return (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+
+
+@implements(np.take)
+def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
+    a, axis = _flat_unless(axis, a)
+    indices = as_value(indices)
+    is_mask = indices.dtype == bool  # to `take` these are the numbers 0 and 1
+    return _getitem(a, along(axis, indices.astype(int) if is_mask else indices))
+
+
+@implements(np.take_along_axis)
+def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
+    arr, axis = _flat_unless(axis, arr)
+    if indices.ndim != arr.ndim:
+        raise ValueError("take_along_axis needs indices with as many axes as the array.")
+    key = list(np.indices(arr.shape, sparse=True))
+    key[axis] = indices
+    return _getitem(arr, tuple(key))
+
+
+@implements(np.repeat)
+def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+    a, axis = _flat_unless(axis, a)
+    return _take(a, np.arange(a.shape[axis]).repeat(repeats), axis)
+
+
+@implements(np.tile)
+def _tile(A: Value, reps: Any) -> Value:  # noqa: N803
+    return _take(A, np.tile(np.arange(A.size).reshape(A.shape), reps))
+
+
+@implements(np.flip)
+def _flip(m: Value, axis: Any = None) -> Value:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if k in axes else None) for k in range(m.ndim))]
+
+
+def _splitter(split: Any) -> None:
+    @implements(split)
+    def implementation(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+        axis = normalize_axis_index(axis, ary.ndim)
+        runs = split(np.arange(ary.shape[axis]), indices_or_sections)
+        return [ary[along(axis, slice(r[0], r[-1] + 1) if len(r) else slice(0))] for r in runs]
+
+
+_splitter(np.split)
+_splitter(np.array_split)
+
+
+@implements(np.diff)
+def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
+    axis = normalize_axis_index(axis, a.ndim)
+    for _ in range(n):
+        a = a[along(axis, slice(1, None))] - a[along(axis, slice(-1))]
+    return a
+
+
+@implements(np.diagonal)
+def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    a = np.moveaxis(a, (axis1, axis2), (-2, -1))
+    top, left = max(-offset, 0), max(offset, 0)
+    steps = np.arange(min(a.shape[-2] - top, a.shape[-1] - left))
+    return a[..., top + steps, left + steps]
+
+
+@implements(np.trace)
+def _trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    return _diagonal(a, offset, axis1, axis2).sum(axis=-1)
+
+
+@implements(np.diag)
+def _diag(v: Value, k: int = 0) -> Value:
+    if v.ndim == 2:
+        return _diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError(f"diag needs a vector or a matrix, not shape {v.shape}.")
+    steps, side = np.arange(len(v)), len(v) + abs(k)
+    places = (steps + max(-k, 0), steps + max(k, 0))
+    return _Picked.assemble([_Picked(v, (Slot.ARRAY, Slot.ARRAY), places, (side, side))])

@@ -1,0 +1,81 @@
+"""Masks, positions and questions about shape. None of them carries a gradient.
+
+They are ops all the same, so that a traced program computes its masks afresh for each batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
+from tinygrad_mlp.ops.define import op, ufunc_op
+
+for _ufunc in (
+    *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.right_shift),
+    *(np.isfinite, np.isinf, np.isnan, np.sign, np.floor, np.ceil, np.rint, np.floor_divide),
+):
+    ufunc_op(_ufunc)
+
+# `if not holds(condition): raise ...` is a check on values that survives compilation: a traced
+# program tests the condition at every step, where a plain `if` would have no value to look at.
+holds = op("holds", bool, None)
+
+
+def _along_axis(function: Callable[..., Any]) -> None:
+    along = op(function.__name__, function, None)
+
+    @implements(function)
+    def implementation(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+        return along(a, axis=axis, keepdims=keepdims)
+
+
+for _function in (np.argmax, np.argmin, np.any, np.all, np.count_nonzero):
+    _along_axis(_function)
+
+
+@implements(np.isclose)
+def _isclose(a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8) -> Value:
+    a, b = as_value(a), as_value(b)
+    with np.errstate(invalid="ignore"):
+        return (a == b) | (np.isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
+
+
+@implements(np.allclose)
+def _allclose(a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
+    return bool(np.all(_isclose(a, b, rtol, atol)))
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Value, a2: Value) -> bool:
+    return np.shape(a1) == np.shape(a2) and bool(np.all(a1 == a2))
+
+
+def _blank(a: Value) -> Array:
+    """An ndarray of `a`'s shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), a.dtype), a.shape)
+
+
+def _from_shape_alone(function: Callable[..., Any]) -> None:
+    implements(function)(lambda a, *args, **kwargs: function(_blank(a), *args, **kwargs))
+
+
+for _query in (np.size, np.zeros_like, np.ones_like, np.empty_like):
+    _from_shape_alone(_query)
+implements(np.shape)(lambda a: a.shape)
+implements(np.ndim)(lambda a: a.ndim)
+
+
+@implements(np.full_like)
+def _full_like(a: Value, fill_value: Value, dtype: Any = None, *, shape: Any = None) -> Value:
+    fill = as_value(fill_value).astype(a.dtype if dtype is None else dtype)
+    return np.broadcast_to(fill, a.shape if shape is None else shape).copy()
+
+
+@implements(np.result_type)
+def _result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
+    return np.result_type(
+        *(a if isinstance(a, type) else getattr(a, "dtype", a) for a in arrays_and_dtypes)
+    )

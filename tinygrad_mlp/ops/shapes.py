@@ -1,0 +1,136 @@
+"""Rearranging and joining. The gradient of a rearrangement is the opposite rearrangement."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tinygrad_mlp.engine.dispatch import Value, as_value, implements
+from tinygrad_mlp.engine.op import built_in
+from tinygrad_mlp.ops.define import JoiningOp, op
+
+reshape = op(
+    "reshape", lambda x, shape: x.reshape(shape), lambda grad, out, x, shape: grad.reshape(x.shape)
+)
+transpose = op(
+    "transpose",
+    lambda x, axes: x.transpose(axes),
+    lambda grad, out, x, axes: grad.transpose([axes.index(axis) for axis in range(len(axes))]),
+)
+broadcast_to = op("broadcast_to", np.broadcast_to, lambda grad, out, x, shape: grad)
+
+
+def along(axis: int, key: Any) -> tuple[Any, ...]:
+    """The index that applies `key` to one axis and leaves the others whole."""
+    return (slice(None),) * axis + (key,)
+
+
+concatenate = built_in(
+    JoiningOp(
+        "concatenate",
+        lambda *parts, axis, edges: np.concatenate(parts, axis),
+        lambda k, grad, parts, axis, edges: grad[along(axis, slice(edges[k], edges[k + 1]))],
+    )
+)
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    return tuple(map(int, shape)) if np.iterable(shape) else (int(shape),)
+
+
+@implements(np.reshape)
+def _reshape(a: Value, shape: Any) -> Value:
+    return reshape(a, shape=_as_shape(shape))
+
+
+@implements(np.broadcast_to)
+def _broadcast_to(array: Value, shape: Any) -> Value:
+    return broadcast_to(array, shape=_as_shape(shape))
+
+
+@implements(np.ravel)
+def _ravel(a: Value) -> Value:
+    return reshape(a, shape=(-1,))
+
+
+@implements(np.squeeze)
+def _squeeze(a: Value, axis: Any = None) -> Value:
+    return reshape(a, shape=np.broadcast_to(0, a.shape).squeeze(axis).shape)
+
+
+@implements(np.expand_dims)
+def _expand_dims(a: Value, axis: Any) -> Value:
+    return reshape(a, shape=np.expand_dims(np.broadcast_to(0, a.shape), axis).shape)
+
+
+def _at_least(ndim: int, a: Value) -> Value:
+    a = as_value(a)
+    return a if a.ndim >= ndim else a.reshape((1,) * (ndim - a.ndim) + a.shape)
+
+
+implements(np.atleast_1d)(lambda a: _at_least(1, a))
+implements(np.atleast_2d)(lambda a: _at_least(2, a))
+
+
+@implements(np.transpose)
+def _transpose(a: Value, axes: Any = None) -> Value:
+    order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+    return transpose(a, axes=tuple(order))
+
+
+@implements(np.swapaxes)
+def _swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    axes = list(range(a.ndim))
+    first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    axes[first], axes[second] = second, first
+    return transpose(a, axes=tuple(axes))
+
+
+implements(np.matrix_transpose)(lambda x: _swapaxes(x, -1, -2))
+
+
+@implements(np.moveaxis)
+def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    # Let NumPy move the axes of an empty array whose lengths are the axes' own numbers.
+    return transpose(a, axes=np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
+
+
+@implements(np.concatenate)
+def _concatenate(arrays: Iterable[Value], axis: int | None = 0) -> Value:
+    parts = [as_value(part) for part in arrays]
+    if axis is None:
+        parts, axis = [part.ravel() for part in parts], 0
+    if len({part.ndim for part in parts}) != 1 or parts[0].ndim == 0:
+        raise ValueError("concatenate needs arrays with the same number of axes, at least one.")
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    edges = tuple(accumulate((part.shape[axis] for part in parts), initial=0))
+    return concatenate(*parts, axis=axis, edges=edges)
+
+
+@implements(np.stack)
+def _stack(arrays: Iterable[Value], axis: int = 0) -> Value:
+    parts = [as_value(part) for part in arrays]
+    shape = parts[0].shape
+    if any(part.shape != shape for part in parts):
+        raise ValueError("stack needs arrays that all have the same shape.")
+    axis = normalize_axis_index(axis, len(shape) + 1)
+    return _concatenate([part.reshape(*shape[:axis], 1, *shape[axis:]) for part in parts], axis)
+
+
+@implements(np.hstack)
+def _hstack(tup: Sequence[Value]) -> Value:
+    parts = [_at_least(1, part) for part in tup]
+    return _concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@implements(np.vstack)
+def _vstack(tup: Sequence[Value]) -> Value:
+    return _concatenate([_at_least(2, part) for part in tup], 0)
+
+
+@implements(np.column_stack)
+def _column_stack(tup: Sequence[Value]) -> Value:
+    parts = map(as_value, tup)
+    return _concatenate([part.reshape(-1, 1) if part.ndim < 2 else part for part in parts], 1)

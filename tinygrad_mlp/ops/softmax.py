@@ -1,0 +1,112 @@
+"""Softmax and its relatives. Each subtracts the largest input first, so exp cannot overflow."""
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Value, as_value
+from tinygrad_mlp.ops.activations import as_float
+from tinygrad_mlp.ops.define import op
+from tinygrad_mlp.ops.logic import holds
+from tinygrad_mlp.ops.reductions import Axis, line_up
+
+
+def _softmax(x: Value, axis: Axis) -> Value:
+    weights = np.exp(x - x.max(axis=axis, keepdims=True))
+    return weights / weights.sum(axis=axis, keepdims=True)
+
+
+def _log_softmax(x: Value, axis: Axis) -> Value:
+    shifted = x - x.max(axis=axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
+
+
+def _logsumexp(x: Value, axis: Axis, keepdims: bool) -> Value:
+    peak = x.max(axis=axis, keepdims=True) if x.size else x.sum(axis=axis, keepdims=True)
+    peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would be NaN
+    with np.errstate(divide="ignore", over="ignore"):
+        total = np.log(np.exp(x - peak).sum(axis=axis, keepdims=keepdims))
+    return total + peak.reshape(total.shape)
+
+
+def surprise(log_probabilities: Value, targets: Value) -> Value:
+    """The cross-entropy of each row. A class with target 0 adds nothing, even at log 0."""
+    return -(targets * np.where(targets == 0, 0, log_probabilities)).sum(axis=-1)
+
+
+softmax_op = op(
+    "softmax",
+    _softmax,
+    lambda grad, out, x, axis: out * (grad - (grad * out).sum(axis=axis, keepdims=True)),
+)
+log_softmax_op = op(
+    "log_softmax",
+    _log_softmax,
+    lambda grad, out, x, axis: grad - np.exp(out) * grad.sum(axis=axis, keepdims=True),
+)
+logsumexp_op = op(
+    "logsumexp",
+    _logsumexp,
+    lambda grad, out, x, axis, keepdims: line_up(grad, x, axis, keepdims) * softmax(x, axis),
+)
+
+# The textbook's Y - T. It holds because each row of targets sums to one.
+cross_entropy = op(
+    "cross_entropy",
+    lambda logits, targets: surprise(_log_softmax(logits, -1), targets),
+    lambda grad, out, logits, targets: grad[..., None] * (softmax_op(logits, axis=-1) - targets),
+)
+
+
+def softmax(x: Any, axis: Axis = -1) -> Any:
+    """Turn logits into probabilities that sum to one along `axis`.
+
+    >>> tg.softmax([0.0, 1.0]).round(4)
+    array([0.2689, 0.7311])
+    """
+    x = as_float(x)
+    return softmax_op(x, axis=axis) if x.size else x.copy()
+
+
+def log_softmax(x: Any, axis: Axis = -1) -> Any:
+    """The logarithm of `softmax`, accurate even where the probability underflows."""
+    x = as_float(x)
+    return log_softmax_op(x, axis=axis) if x.size else x.copy()
+
+
+def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))` without overflow."""
+    return logsumexp_op(as_float(x), axis=axis, keepdims=keepdims)
+
+
+def one_hot(labels: Any, num_classes: int, dtype: Any = np.float64) -> Any:
+    """A row for each label, with 1 at that class and 0 elsewhere.
+
+    >>> tg.one_hot([0, 2], 3)
+    array([[1., 0., 0.],
+           [0., 0., 1.]])
+    """
+    labels = as_value(labels)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    return class_mask(labels, num_classes).astype(dtype)
+
+
+def class_mask(labels: Value, num_classes: int) -> Value:
+    """True at each label's class, along a new last axis."""
+    if labels.dtype.kind not in "biufO":
+        raise _bad_label(labels, num_classes)
+    mask = labels[..., None] == np.arange(num_classes)
+    if not holds(np.count_nonzero(mask) == labels.size):
+        raise _bad_label(labels, num_classes)
+    return mask
+
+
+def _bad_label(labels: Value, num_classes: int) -> ValueError:
+    classes = range(num_classes)
+    label = next((label for label in labels.ravel().tolist() if label not in classes), None)
+    return ValueError(
+        f"Label {label!r} is not a class number: with {num_classes} classes, labels are whole "
+        f"numbers from 0 to {num_classes - 1}. Give the model one output per class, and number "
+        "the classes with np.unique(labels, return_inverse=True)."
+    )
