@@ -1,0 +1,11 @@
+"""From a Python function to fast code, knowing only array primitives. In order:
+
+trace.py       run the function on tracers, which note down a straight-line Program (program.py)
+simplify.py    remove repeated, useless and dead steps
+canonical.py   make casts and axes explicit, so that back ends meet few cases
+layout.py      choose how each array lies in memory
+tasks.py       group the steps into the units that a back end runs
+memory.py      give each array its place in one arena
+numpy_source.py, native/   the two back ends
+executable.py  the result, cached by the program's structure
+"""

@@ -1,0 +1,108 @@
+"""A straight-line program of array primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array, Settings
+from tinygrad_mlp.engine.op import OPS, Op
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Var:
+    """An array in a program: an input, a constant, or the result of one step."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    op: Op | None = None
+    args: tuple[Any, ...] = ()  # Vars and Python numbers
+    settings: Settings = field(default_factory=dict)
+    constant: Array | None = None
+
+    @classmethod
+    def of(cls, value: Any) -> Var:
+        """A constant."""
+        array = np.array(value)
+        return cls(array.shape, array.dtype, constant=array)
+
+    @property
+    def kind(self) -> str:
+        """The name of the built-in op that makes this Var, or what else it is."""
+        if self.op is None:
+            return "input" if self.constant is None else "constant"
+        return self.op.name if OPS.get(self.op.name) is self.op else "foreign"
+
+    @property
+    def sources(self) -> list[Var]:
+        return [arg for arg in self.args if isinstance(arg, Var)]
+
+    @property
+    def is_elementwise(self) -> bool:
+        if self.op is not None and isinstance(self.op.forward, np.ufunc):
+            return self.op.forward.signature is None
+        return self.kind in ("where", "astype", "copy")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_args(self, args: Iterable[Any]) -> Var:
+        return Var(self.shape, self.dtype, self.op, tuple(args), self.settings)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(slots=True, eq=False)
+class Program:
+    """Each step uses only inputs, constants and earlier steps. A "holds" step is a check."""
+
+    inputs: list[Var]
+    steps: list[Var]
+    outputs: list[Var]
+
+    def pruned(self) -> Program:
+        """Without the steps that no output and no check needs."""
+        needed = set(self.outputs)
+        for step in reversed(self.steps):
+            if step in needed or step.kind == "holds":
+                needed.add(step)
+                needed.update(step.sources)
+        return Program(self.inputs, [step for step in self.steps if step in needed], self.outputs)
+
+    def structure(self) -> Hashable:
+        """A value that is equal for two programs only if they compute the same thing."""
+        numbers = {var: number for number, var in enumerate(self.inputs + self.steps)}
+
+        def reference(arg: Any) -> Hashable:
+            if not isinstance(arg, Var):
+                return fingerprint(arg)
+            return numbers[arg] if arg.constant is None else fingerprint(arg.constant)
+
+        return (
+            tuple((var.shape, var.dtype) for var in self.inputs),
+            tuple((s.op, *map(reference, s.args), fingerprint(s.settings)) for s in self.steps),
+            tuple(map(reference, self.outputs)),
+        )
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A hashable stand-in for a constant or a setting. It tells 1 from 1.0, and 0.0 from -0.0."""
+    if isinstance(value, int | float | slice):
+        return repr(value)
+    if isinstance(value, dict):
+        return tuple([(key, fingerprint(entry)) for key, entry in value.items()])
+    if isinstance(value, list | tuple):
+        return (type(value), *map(fingerprint, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, value.dtype, value.tobytes()
+    return value if isinstance(value, Hashable) else (id(value), repr(value))

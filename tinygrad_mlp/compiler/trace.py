@@ -1,0 +1,146 @@
+"""Tracing: run a function on arrays that note down what is done to them.
+
+A Tracer can stand wherever an ndarray does, inside a Tensor too. So the backward walk and the
+optimizers need no changes to be traced: what they do to tracers is the program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.graph import Site
+from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
+from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.engine.tensor import Tensor
+
+# With the ufuncs, these are the steps of a program. Any other op is traced through.
+_PRIMITIVES = {
+    *("where", "astype", "copy", "holds"),
+    *("sum", "max", "min", "any", "all", "count_nonzero", "argmax", "argmin", "cumsum"),
+    *("reshape", "transpose", "broadcast_to", "concatenate", "index", "scatter_add"),
+}
+
+
+class TraceError(TypeError):
+    """The code depends on values in a way that a straight-line program cannot."""
+
+
+def _refuse(what: str, remedy: str) -> NoReturn:
+    site = Site.here()
+    raise TraceError(
+        f"Cannot trace {what} at {site}:\n    {site.text}\n"
+        f"A traced program would freeze what it saw the first time. {remedy}, "
+        'or run this code as it is, with backend="eager".'
+    )
+
+
+class Tracer(NumpyLike):
+    """An array's stand-in. Its example value serves only to work out shapes and dtypes."""
+
+    __slots__ = ("example", "tracing", "var")
+
+    def __init__(self, tracing: Tracing, var: Var, example: Value) -> None:
+        self.tracing, self.var, self.example = tracing, var, example
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.var.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.var.dtype
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if interpreter.get() is not self.tracing:
+            _refuse("a value kept from an earlier trace", "Return it rather than storing it")
+        is_foreign = ufunc not in IMPLEMENTATIONS and ufunc.nout == 1
+        if is_foreign and method == "__call__" and not kwargs:
+            return _foreign_ufunc(ufunc)(*args)
+        return super().__array_ufunc__(ufunc, method, *args, **kwargs)
+
+    def __bool__(self) -> NoReturn:
+        _refuse("a branch on a value", "Choose with np.where")
+
+    def item(self) -> NoReturn:
+        _refuse("turning a value into a Python number", "Keep it an array")
+
+    __float__ = __int__ = __index__ = tolist = item
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        _refuse(
+            "turning a value into an ndarray",
+            "Write np.take(array, t) for array[t] and array @ t for array.dot(t), and leave out "
+            "np.asarray and .numpy()",
+        )
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}{list(self.shape)}>"
+
+
+class Tracing(Interpreter):
+    """Notes down each primitive that is applied to its tracers."""
+
+    def __init__(self) -> None:
+        self.steps: list[Var] = []
+
+    def run(self, fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Program:
+        """The program of `fn`, which takes one array per example and returns a list of them."""
+        tracers = [Tracer(self, Var(x.shape, x.dtype), x) for x in examples]
+        with setting(interpreter, self), np.errstate(all="ignore"):
+            results = fn(*tracers)
+        values = [out._value if isinstance(out, Tensor) else out for out in results]
+        outputs = [out.var if isinstance(out, Tracer) else Var.of(out) for out in values]
+        return Program([tracer.var for tracer in tracers], self.steps, outputs).pruned()
+
+    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        if any(isinstance(value, NumpyLike) for value in settings.values()):
+            _refuse(f"a Tensor passed to {op.name} by keyword", "Pass it by position")
+        if not any(isinstance(value, Tracer) for value in values):
+            return op.forward(*values, **settings)
+        if OPS.get(op.name) is op:
+            if op.name in _PRIMITIVES or isinstance(op.forward, np.ufunc):
+                return self.note(op, values, settings)
+            return op.forward(*values, **settings)
+        if isinstance(op.forward, np.ufunc) and op.forward not in IMPLEMENTATIONS:
+            return self.note(op, values, settings)
+        try:
+            return op.forward(*values, **settings)
+        except Exception:  # a user's op may do anything with its arrays; then it is one step
+            return self.note(op, values, settings)
+
+    def note(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        """Add a step to the program."""
+        tracers = [value for value in values if isinstance(value, Tracer)]
+        if any(tracer.tracing is not self for tracer in tracers):
+            _refuse("a value kept from an earlier trace", "Return it rather than storing it")
+        if op is OPS["index"] and any(
+            isinstance(k, Tracer) and k.dtype == bool for k in values[1:]
+        ):
+            _refuse("indexing by a mask, whose result has no fixed shape,", "Use np.where")
+        examples = [value.example if isinstance(value, Tracer) else value for value in values]
+        example = np.asarray(op.forward(*examples, **settings))
+        step = Var(example.shape, example.dtype, op, tuple(map(_argument, values)), settings)
+        self.steps.append(step)
+        return True if step.kind == "holds" else Tracer(self, step, example)
+
+
+def trace(fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Program:
+    """Trace `fn` on arrays like `examples`."""
+    return Tracing().run(fn, examples)
+
+
+def _argument(value: Value) -> Any:
+    if isinstance(value, Tracer):
+        return value.var
+    return Var.of(value) if isinstance(value, np.ndarray | np.generic) else value
+
+
+@cache
+def _foreign_ufunc(ufunc: np.ufunc) -> Op:
+    return Op(ufunc.__name__, ufunc, [])
