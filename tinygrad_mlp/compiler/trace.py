@@ -43,18 +43,18 @@ def _refuse(what: str, remedy: str) -> NoReturn:
 class Tracer(NumpyLike):
     """An array's stand-in. Its example value serves only to work out shapes and dtypes."""
 
-    __slots__ = ("example", "tracing", "var")
+    __slots__ = ("example", "symbol", "tracing")
 
-    def __init__(self, tracing: Tracing, var: Var, example: Value) -> None:
-        self.tracing, self.var, self.example = tracing, var, example
+    def __init__(self, tracing: Tracing, symbol: Var, example: Value) -> None:
+        self.tracing, self.symbol, self.example = tracing, symbol, example
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.var.shape
+        return self.symbol.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.var.dtype
+        return self.symbol.dtype
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if interpreter.get() is not self.tracing:
@@ -95,8 +95,8 @@ class Tracing(Interpreter):
         with setting(interpreter, self), np.errstate(all="ignore"):
             results = fn(*tracers)
         values = [out._value if isinstance(out, Tensor) else out for out in results]
-        outputs = [out.var if isinstance(out, Tracer) else Var.of(out) for out in values]
-        return Program([tracer.var for tracer in tracers], self.steps, outputs).pruned()
+        outputs = [out.symbol if isinstance(out, Tracer) else Var.of(out) for out in values]
+        return Program([tracer.symbol for tracer in tracers], self.steps, outputs).pruned()
 
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
         if any(isinstance(value, NumpyLike) for value in settings.values()):
@@ -137,7 +137,7 @@ def trace(fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Prog
 
 def _argument(value: Value) -> Any:
     if isinstance(value, Tracer):
-        return value.var
+        return value.symbol
     return Var.of(value) if isinstance(value, np.ndarray | np.generic) else value
 
 
