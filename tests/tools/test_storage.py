@@ -1,0 +1,226 @@
+"""Models and optimizers come back as they were saved."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
+
+import tinygrad_mlp as tg
+from tinygrad_mlp.storage import load, save
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+X = np.random.default_rng(0).normal(size=(12, 4))
+Y = np.arange(12) % 3
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def train(model, optimizer, epochs, x=X, y=Y):
+    for _ in range(epochs):
+        optimizer.zero_grad()
+        tg.softmax_cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.epoch += 1
+
+
+def assert_same_tensors(first, second):
+    expected, actual = first.named_tensors(), second.named_tensors()
+    assert list(actual) == list(expected)
+    for name, tensor in expected.items():
+        assert_array_equal(actual[name].numpy(), tensor.numpy(), strict=True)
+
+
+class Gated(tg.Module):
+    def __init__(self, seed):
+        self.parts = {"value": tg.Dense(4, 3, seed=seed), "drop": tg.Dropout(0.5, seed=seed)}
+        self.gate = tg.Tensor(seed + 0.5, requires_grad=True)
+        self.order = tg.Tensor(np.random.default_rng(seed).permutation(3))
+
+    def forward(self, x):
+        return self.parts["drop"](self.parts["value"](x))[:, self.order] * self.gate
+
+
+class Doubled(tg.Dense):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def patched(seed):
+    layer = tg.Dense(4, 3, seed=seed)
+    layer.forward = lambda x: -tg.Dense.forward(layer, x)
+    return layer
+
+
+def with_extra_tensor(seed):
+    model = tg.MLP([4, 3], seed=seed)
+    model.temperature = tg.Tensor(float(seed))
+    return model
+
+
+def with_array_bias(seed):
+    layer = tg.Dense(4, 3, seed=seed)
+    layer.bias = np.ones(3)
+    return layer
+
+
+BUILT_IN = {
+    "one layer": lambda: tg.Dense(4, 3, "sigmoid", bias=False),
+    "float32": lambda: tg.MLP([4, 5, 3], "gelu", dtype=np.float32),
+    "dropout": lambda: tg.MLP([4, 5, 6, 3], ["relu", np.tanh], dropout=0.5),
+    "eval mode": lambda: tg.MLP([4, 5, 3], dropout=0.5).eval(),
+    "nested": lambda: tg.Sequential(tg.MLP([4, 6]), tg.Sequential(tg.LayerNorm(6, 0.5), "silu")),
+    "probabilities": lambda: tg.Sequential(tg.Dense(4, 3), tg.softmax),
+    "module as activation": lambda: tg.Dense(4, 3, tg.LayerNorm(3)),
+    "no tensors": lambda: tg.Sequential("softplus"),
+    "deep": lambda: tg.MLP([4] * 1200, "identity"),
+}
+CUSTOM = {
+    "module": Gated,
+    "subclass": lambda seed: tg.Sequential(Doubled(4, 3, seed=seed)),
+    "activation": lambda seed: tg.MLP([4, 5, 3], np.sin, seed),
+    "function named like ours": lambda seed: tg.MLP([4, 5, 3], relu, seed),
+    "patched forward": patched,
+    "extra tensor": with_extra_tensor,
+    "array as a bias": with_array_bias,
+}
+
+
+def relu(x):
+    return np.clip(x, 0, 0.1)
+
+
+@pytest.mark.parametrize("make", BUILT_IN.values(), ids=BUILT_IN)
+def test_a_built_in_model_is_rebuilt_from_the_file(make, path):
+    model = make()
+    save(model, path)
+    loaded = load(str(path))
+    assert type(loaded) is type(model)
+    assert repr(loaded) == repr(model)
+    assert_same_tensors(model, loaded)
+    with tg.no_grad():
+        assert_array_equal(np.asarray(loaded(X)), np.asarray(model(X)), strict=True)
+
+
+@pytest.mark.parametrize("make", CUSTOM.values(), ids=CUSTOM)
+def test_a_custom_model_loads_into_an_instance_and_only_so(make, path):
+    model, other = make(0), make(1)
+    save(model, path)
+    with pytest.raises(ValueError, match=r"holds no code.*into=model"):
+        load(path)
+    assert load(path, into=other) is other
+    assert_same_tensors(model, other)
+    assert_array_equal(other(X).numpy(), model(X).numpy())
+
+
+def test_ties_and_shared_layers_survive(path):
+    first, second = tg.Dense(4, 4), tg.Dense(4, 4)
+    second.weight = first.weight
+    save(tg.Sequential(first, second, first), path)
+    loaded = load(path)
+    assert loaded[0] is loaded[2]
+    assert loaded[0].weight is loaded[1].weight
+    assert loaded[0].bias is not loaded[1].bias
+
+
+@pytest.mark.parametrize("rebuilt", [True, False])
+def test_frozen_weights_and_each_modules_flags_survive(rebuilt, path):
+    model = tg.Sequential(tg.Dense(4, 3), tg.Dropout(seed=1).eval(), tg.Dropout())
+    model[0].bias.requires_grad = False
+    save(model, path)
+    other = tg.Sequential(tg.Dense(4, 3), tg.Dropout(), tg.Dropout(seed=1).eval())
+    other[0].weight.requires_grad = False
+    loaded = load(path, into=None if rebuilt else other)
+    assert [weight.requires_grad for weight in loaded.parameters()] == [True, False]
+    assert [layer.training for layer in loaded] == [True, False, True]
+    assert [loaded[1].seeded, loaded[2].seeded] == [True, False]
+
+
+def test_a_sequential_takes_the_file_of_an_equal_mlp(path):
+    model = tg.MLP([4, 5, 3], "relu")
+    save(model, path)
+    assert_same_tensors(model, load(path, tg.Sequential(tg.Dense(4, 5, "relu"), tg.Dense(5, 3))))
+
+
+def test_any_safetensors_reader_sees_the_state_dict(path):
+    model = tg.MLP([4, 5, 3])
+    model[0].weight.data = np.arange(20.0).reshape(5, 4).T  # not in C order
+    save(model, path)
+    stored = load_file(path)
+    assert stored.keys() == model.state_dict().keys()
+    assert_array_equal(stored["layers.0.weight"], np.arange(20.0).reshape(5, 4).T)
+
+
+def test_saving_what_was_loaded_gives_the_same_bytes(path, tmp_path):
+    save(tg.MLP([np.int64(4), 5, 3], dropout=0.1), path)
+    save(load(path), tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == path.read_bytes()
+
+
+def test_a_loaded_model_owns_its_weights(path):
+    model = tg.Dense(4, 3)
+    save(model, path)
+    first, second = load(path), load(path)
+    first.weight.data[:] = 0
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_same_tensors(model, second)
+
+
+class SignDescent(tg.Optimizer):
+    def initial_state(self):
+        yield "steps", np.zeros(())
+
+    def updates(self, grads, rate):
+        steps = self.state["steps"].numpy() + 1
+        yield self.state["steps"], steps
+        for k, grad in grads.items():
+            yield self.params[k], self.params[k].numpy() - rate / steps * np.sign(grad)
+
+
+def halving(epoch):
+    return 0.1 / 2**epoch
+
+
+# Each optimizer, and one of the same class with other settings, to be overwritten.
+OPTIMIZERS = {
+    "plain": (lambda p: tg.SGD(p, 0.1), lambda p: tg.SGD(p, halving, momentum=0.5)),
+    "momentum": (lambda p: tg.SGD(p, 0.1, 0.9, True, 0.01), lambda p: tg.SGD(p, 1.0)),
+    "adam": (lambda p: tg.Adam(p, 0.1, (0.5, 0.9), 1e-3, clip_value=0.05), tg.Adam),
+    "cosine": (lambda p: tg.AdamW(p, tg.CosineDecay(0.1, np.int64(9)), clip_norm=0.1), tg.AdamW),
+    "steps": (lambda p: tg.Adam(p, tg.StepDecay(0.1, 2, 0.5)), tg.Adam),
+    "own schedule": (lambda p: tg.Adam(p, halving), lambda p: tg.Adam(p, halving)),
+    "some weights": (lambda p: tg.Adam(p[2:], 0.1), lambda p: tg.Adam(p[2:])),
+    "own optimizer": (lambda p: SignDescent(p, 0.1), lambda p: SignDescent(p, 1.0)),
+}
+
+
+@pytest.mark.parametrize(("make", "make_other"), OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_training_resumes_exactly(make, make_other, path):
+    model, other = (tg.MLP([4, 5, 3], dropout=0.3, seed=seed) for seed in (0, 1))
+    optimizer, other_optimizer = make(model.parameters()), make_other(other.parameters())
+    train(model, optimizer, 3)
+    train(other, other_optimizer, 1)
+    save(model, path, optimizer)
+    load(path, other, other_optimizer)
+    assert other_optimizer.state.keys() == optimizer.state.keys()
+    train(model, optimizer, 3)
+    train(other, other_optimizer, 3)
+    assert_same_tensors(model, other)
+
+
+def test_a_file_of_format_1_still_opens_and_resumes():
+    known = json.loads((FIXTURES / "format-1.json").read_text())
+    model = load(FIXTURES / "format-1.safetensors")
+    assert_allclose(model.predict_raw(known["x"]), known["outputs"], rtol=1e-10)
+
+    optimizer = tg.AdamW(model.parameters())
+    load(FIXTURES / "format-1.safetensors", model, optimizer)
+    assert (optimizer.epoch, optimizer.shuffle_seed) == (3, 12345)
+    train(model, optimizer, 2, np.array(known["x"]), known["y"])
+    # One layer's weights are float32, and each step rounds them.
+    assert_allclose(model.predict_raw(known["x"]), known["outputs_after_two_steps"], atol=1e-6)

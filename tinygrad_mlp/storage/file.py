@@ -1,0 +1,113 @@
+"""The file itself: written all or nothing, and read without trusting it."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeAlias
+
+from tinygrad_mlp.engine.dispatch import Array
+
+Record: TypeAlias = dict[str, Any]  # a JSON object
+Arrays: TypeAlias = dict[str, Array]
+
+VERSION = 1
+_METADATA_KEY = "tinygrad_mlp"
+
+
+def write(path: str | PathLike[str], description: Record, arrays: Arrays) -> None:
+    """Put `arrays`, with `description` in the header, in place of whatever `path` held."""
+    from safetensors.numpy import save
+
+    text = json.dumps({"version": VERSION, **description}, default=lambda number: number.item())
+    content = save(arrays, {_METADATA_KEY: text})
+
+    target = Path(path).resolve()  # write through a link, rather than over it
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: create the folder {target.parent} first.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot save {path}: it is not a regular file. Give a file's name.")
+    # Renaming within a folder is atomic, so the target is always one whole file or the other.
+    draft = target.with_name(f".tinygrad_mlp-{os.urandom(8).hex()}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            if target.exists():
+                shutil.copymode(target, draft)
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())  # or a power cut could keep the name and lose the content
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | PathLike[str]) -> tuple[Record, Arrays]:
+    """The description and the arrays, which take no more memory than the file has bytes."""
+    from safetensors import SafetensorError, safe_open
+
+    Path(path).open("rb").close()  # Python's errors for a missing or forbidden file are clearer
+    try:
+        with safe_open(path, "numpy") as stored:  # checks every shape against the file's length
+            description = _description(stored.metadata() or {})
+            return description, {name: stored.get_tensor(name) for name in sorted(stored.keys())}
+    except (SafetensorError, TypeError, AttributeError) as error:  # the last two: not NumPy dtypes
+        raise ValueError(
+            f"It is cut short, damaged, or not a safetensors file ({error}). "
+            "Copy it again, or pass a file that tg.save wrote."
+        ) from None
+
+
+def _description(metadata: Mapping[str, str]) -> Record:
+    if _METADATA_KEY not in metadata:
+        raise ValueError(
+            "It is a safetensors file, but tg.save did not write it. Read its arrays with "
+            "safetensors.numpy.load_file, and pass them to model.load_state_dict."
+        )
+    try:
+        description: Record = json.loads(metadata[_METADATA_KEY])
+    except (ValueError, RecursionError):
+        raise damaged("its description is not JSON") from None
+    version = field(description, "version", int)
+    if version > VERSION:
+        raise ValueError(
+            f"It has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade tinygrad_mlp."
+        )
+    return description
+
+
+def field(record: object, key: str, kind: type | UnionType) -> Any:
+    """`record[key]`, which must be there and be a `kind`."""
+    if not isinstance(record, dict) or key not in record:
+        raise damaged(f"{key!r} is missing from its description")
+    if not isinstance(record[key], kind):
+        raise damaged(f"{key!r} cannot be {record[key]!r:.80}")
+    return record[key]
+
+
+def damaged(detail: str) -> ValueError:
+    """The error for a file that contradicts the format, or itself."""
+    return ValueError(f"The file is damaged: {detail.rstrip('.')}. Use another copy of it.")
+
+
+def require_same_layout(saved: Mapping[str, Any], own: Mapping[str, Any], owner: str) -> None:
+    """Raise at the first name whose array is absent, or of another shape or dtype, on one side."""
+
+    def layout(array: Any) -> str:
+        return "absent" if array is None else f"{array.dtype} of shape {array.shape}"
+
+    for name in {**own, **saved}:
+        there, here = layout(saved.get(name)), layout(own.get(name))
+        if there != here:
+            raise mismatch(repr(name), there, here, owner)
+
+
+def mismatch(subject: str, saved: object, own: object, owner: str) -> ValueError:
+    """The error for a sound file that was saved from a different model or optimizer."""
+    return ValueError(
+        f"It does not fit this {owner}: {subject} is {saved} in the file, but {own} in the "
+        f"{owner}. Build the {owner} as it was when it was saved."
+    )
