@@ -1,6 +1,11 @@
 """A small autograd framework on NumPy: train networks, verify gradients, learn autodiff."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tinygrad_mlp import datasets
 from tinygrad_mlp import ops as ops  # registers the ops with NumPy's dispatch
+from tinygrad_mlp.compiler.trace import TraceError
 from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.op import define_op
@@ -12,44 +17,53 @@ from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.ops.activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from tinygrad_mlp.ops.softmax import log_softmax, logsumexp, one_hot, softmax
 from tinygrad_mlp.optim import SGD, Adam, AdamW, CosineDecay, Optimizer, StepDecay
+from tinygrad_mlp.train.compile_step import compile_step
+from tinygrad_mlp.train.fit import fit
+from tinygrad_mlp.train.history import History
+from tinygrad_mlp.train.loop import DivergenceError
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.check import Finding, Report, gradcheck, verify, verify_update
+    from tinygrad_mlp.learn import derive, detect_anomaly, explain
+    from tinygrad_mlp.storage import load, save
 
 __all__ = [
-    "MLP",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "CosineDecay",
-    "Dense",
-    "Dropout",
-    "LayerNorm",
-    "Module",
-    "NotRecordableError",
-    "Optimizer",
-    "Sequential",
-    "StepDecay",
-    "Tensor",
-    "define_op",
-    "gelu",
-    "grad",
-    "hessian",
-    "huber",
-    "jacobian",
-    "jvp",
-    "leaky_relu",
-    "log_softmax",
-    "logsumexp",
-    "mae",
-    "mse",
-    "no_grad",
-    "one_hot",
-    "relu",
-    "sigmoid",
-    "sigmoid_cross_entropy",
-    "silu",
-    "softmax",
-    "softmax_cross_entropy",
-    "softplus",
-    "tanh",
-    "value_and_grad",
-    "vjp",
-]
+    # Tensors and transforms
+    "Tensor", "no_grad", "define_op",
+    "grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian",
+    "tanh", "relu", "leaky_relu", "sigmoid", "softplus", "gelu", "silu",
+    "softmax", "log_softmax", "logsumexp", "one_hot",
+    # Networks
+    "Module", "Dense", "Sequential", "MLP", "Dropout", "LayerNorm",
+    "softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber",
+    "Optimizer", "SGD", "Adam", "AdamW", "StepDecay", "CosineDecay",
+    # Training
+    "fit", "compile_step", "History", "save", "load", "datasets",
+    # Checking and learning
+    "gradcheck", "verify", "verify_update", "Report", "Finding",
+    "explain", "derive", "detect_anomaly",
+    # Errors
+    "NotRecordableError", "TraceError", "DivergenceError",
+]  # fmt: skip
+
+# Loaded on first use, so that a program that only trains starts sooner.
+_LAZY = {
+    "check": ("gradcheck", "verify", "verify_update", "Report", "Finding"),
+    "learn": ("explain", "derive", "detect_anomaly"),
+    "storage": ("save", "load"),
+    "plot": (),
+    "estimators": (),
+    "testing": (),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name == module or name in names:
+            loaded = import_module(f"{__name__}.{module}")
+            return loaded if name == module else getattr(loaded, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

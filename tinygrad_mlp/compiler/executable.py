@@ -1,0 +1,127 @@
+"""Programs made ready to run, and the cache that spares us making them twice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp import extras
+from tinygrad_mlp.compiler.canonical import Canonicalizer
+from tinygrad_mlp.compiler.layout import Arrangement
+from tinygrad_mlp.compiler.memory import Plan, new_arena
+from tinygrad_mlp.compiler.numpy_source import Source, narrow_matrices
+from tinygrad_mlp.compiler.program import Program
+from tinygrad_mlp.compiler.tasks import schedule
+from tinygrad_mlp.compiler.trace import trace
+from tinygrad_mlp.engine.dispatch import Array, Value
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.compiler.native.backend import NativeCode
+    from tinygrad_mlp.compiler.native.target import Target
+
+_CACHED_PROGRAMS = 64
+
+
+class Routine(NamedTuple):
+    """One program: fill `inputs`, call `run`, and unless it reports a failed check, read on."""
+
+    inputs: list[Array]
+    run: Callable[[], Any]
+    outputs: list[Array]
+
+
+class Executable:
+    """Programs that share their first `state` inputs, compiled, with memory to run in."""
+
+    def __init__(
+        self, programs: Sequence[Program], state: int, backend: str, target: Target | None = None
+    ) -> None:
+        structure = tuple(program.structure() for program in programs)
+        self.code = _compile(_Request(structure, state, backend, target, list(programs)))
+        plans = self.code.plans
+        self.arena = arena = new_arena(plans[-1].end)
+        self.state = [place.view(arena) for place in plans[0].state]
+        self.updated = [any(flags) for flags in zip(*(plan.updated for plan in plans), strict=True)]
+        self.routines = []
+        for plan, runner in zip(plans, self.code.runners, strict=True):
+            for var in plan.constants:
+                plan[var].view(arena)[...] = var.constant
+            if isinstance(runner, Source):
+                run = np.errstate(all="ignore")(runner.bind(arena))
+            else:
+                run = partial(runner, arena.ctypes.data)
+            inputs, outputs = ([p.view(arena) for p in ps] for ps in (plan.inputs, plan.outputs))
+            self.routines.append(Routine(inputs, run, outputs))
+
+
+class Code(NamedTuple):
+    """What compiling gives: for each program a plan, and a Source or a native function."""
+
+    plans: list[Plan]
+    runners: list[Any]
+    native: NativeCode | None = None
+
+
+@dataclass(frozen=True)
+class _Request:
+    structure: Any
+    state: int
+    backend: str
+    target: Target | None
+    programs: list[Program] = field(compare=False)
+
+
+@lru_cache(_CACHED_PROGRAMS)
+def _compile(request: _Request) -> Code:
+    with np.errstate(all="ignore"):
+        if request.backend == "numpy":
+            return _compile_for_numpy(request.programs, request.state)
+        extras.require("llvmlite", 'backend="native"')
+        from tinygrad_mlp.compiler.native.backend import NativeCode
+
+        native = NativeCode(request.programs, request.state, request.target)
+        return Code(native.plans, native.runners, native)
+
+
+def _compile_for_numpy(programs: list[Program], state: int) -> Code:
+    code = Code([], [])
+    for traced in programs:
+        program = Canonicalizer().run(traced)
+        by_columns = narrow_matrices(program, program.inputs[state:])
+        layouts = Arrangement(program, by_columns, in_vectors=lambda step: False)
+        tasks = schedule(layouts, fuses=lambda step: False)
+        plan = Plan(layouts, tasks, state, code.plans[-1].end if code.plans else 0)
+        source = Source(plan)
+        for task in plan.tasks:
+            source.add_step(task.steps[0])
+        source.finish()
+        code.plans.append(plan)
+        code.runners.append(source)
+    return code
+
+
+def compile_function(
+    fn: Callable[..., Sequence[Value]],
+    examples: Sequence[Any],
+    backend: str,
+    target: Target | None = None,
+) -> Callable[..., list[Array]]:
+    """Compile a pure function from arrays like `examples` to a list of arrays."""
+    program = trace(fn, [np.asarray(example) for example in examples])
+    executable = Executable([program], 0, backend, target)
+
+    def compiled(*arrays: Any) -> list[Array]:
+        inputs, run, outputs = executable.routines[0]
+        for place, array in zip(inputs, map(np.asarray, arrays), strict=True):
+            if (array.shape, array.dtype) != (place.shape, place.dtype):
+                raise ValueError(f"Compiled for {place.dtype}{list(place.shape)}, got {array!r}.")
+            place[...] = array
+        if run():
+            fn(*arrays)  # the check that failed raises its own error
+        return [output.copy() for output in outputs]
+
+    return compiled

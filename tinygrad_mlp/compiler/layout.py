@@ -1,0 +1,151 @@
+"""How each array lies in memory.
+
+Loops are fast along the axis whose elements are adjacent, and only if that axis is long. A batch
+of 200 rows of 2 numbers is therefore better kept column by column. Transposes, slices and most
+reshapes move nothing: they are other ways to look at the same memory.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.compiler.canonical import REDUCTIONS
+from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.engine.op import OPS
+
+
+class Layout(NamedTuple):
+    """Where a Var's elements are within those of `base`, counted in elements."""
+
+    base: Var
+    offset: int
+    strides: tuple[int, ...]  # 0 along an axis of length one
+
+
+def fastest_axis(strides: tuple[int, ...]) -> int | None:
+    """The axis along which elements are closest, or None if there is only one element."""
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    return min(moving, key=lambda axis: abs(strides[axis]), default=None)
+
+
+def is_view(step: Var) -> bool:
+    return step.kind in ("reshape", "transpose", "broadcast_to", "index") and len(step.args) == 1
+
+
+def row_wise(program: Program, batch: list[Var]) -> set[Var]:
+    """The Vars whose first axis is the first axis of the `batch` inputs."""
+    rows = {var for var in batch if var.ndim}
+    for step in program.steps:
+        if step.kind == "matmul" or step.kind == "reshape" or step.kind in REDUCTIONS:
+            parents = step.sources[:1]
+        else:
+            parents = [var for var in step.sources if step.is_elementwise and var.ndim == step.ndim]
+        if any(var in rows and var.shape[:1] == step.shape[:1] for var in parents):
+            rows.add(step)
+    for step in reversed(program.steps):  # and what is combined with them, such as a mask
+        if step in rows and step.is_elementwise:
+            rows.update(var for var in step.sources if var.shape == step.shape)
+    return rows
+
+
+class Arrangement:
+    """A program with a Layout for each Var, and copies inserted where one layout will not do.
+
+    The matrices in `by_columns` are stored column by column. `in_vectors` says which steps
+    need their operands to run the same way as their result.
+    """
+
+    def __init__(
+        self, program: Program, by_columns: set[Var], in_vectors: Callable[[Var], bool]
+    ) -> None:
+        self._layouts: dict[Var, Layout] = {}
+        self._copies: dict[tuple[Var, str], Var] = {}
+        self._steps: list[Var] = []
+        current: dict[Var, Var] = {}
+        for old in program.steps:
+            step = old.with_args(current.get(a, a) if isinstance(a, Var) else a for a in old.args)
+            if is_view(step):
+                current[old] = self._add_view(step)
+                continue
+            order = "F" if old in by_columns and old.ndim == 2 and min(old.shape) > 1 else "C"
+            current[old] = self._add(self._aligned(step, order) if in_vectors(old) else step, order)
+        outputs = [self._owned(current.get(var, var), program.inputs) for var in program.outputs]
+        self.program = Program(program.inputs, self._steps, outputs).pruned()
+
+    def __getitem__(self, var: Var) -> Layout:
+        if var not in self._layouts:  # an input or a constant
+            self._layouts[var] = _packed(var, "C")
+        return self._layouts[var]
+
+    def _add(self, step: Var, order: str) -> Var:
+        self._layouts[step] = _packed(step, order)
+        self._steps.append(step)
+        return step
+
+    def _add_view(self, step: Var) -> Var:
+        """Let NumPy work out the view, on an array of bytes that nobody reads."""
+        source = step.args[0]
+        base, offset, strides = self[source]
+        memory = np.empty(base.size + 1, np.uint8)
+        array = np.ndarray(source.shape, np.uint8, memory, offset, strides)
+        if step.kind == "reshape":
+            try:
+                view = np.reshape(array, step.shape, copy=False)
+            except ValueError:
+                return self._add_view(step.with_args([self._copy(source, "C")]))
+        elif step.kind == "index":
+            key = step.settings["key"]
+            view = array[key if Ellipsis in key else (*key, Ellipsis)]
+        else:
+            view = OPS[step.kind].forward(array, **step.settings)
+        if view.size and not np.may_share_memory(view, memory):  # as with x[True]
+            return self._add(step, "C")
+        offset = view.ctypes.data - memory.ctypes.data if view.size else 0
+        self._layouts[step] = Layout(base, offset, _strides_of(view))
+        self._steps.append(step)
+        return step
+
+    def _aligned(self, step: Var, order: str) -> Var:
+        args = list(step.args)
+        axis = 0 if order == "F" else 1
+        if step.kind == "matmul":  # the other operand is read one number at a time
+            if self[args[axis]].strides[axis] != 1:
+                args[axis] = self._copy(args[axis], order)
+        elif step.is_elementwise and step.ndim == 2 and min(step.shape) > 1:
+            for position, arg in enumerate(args):
+                if arg.shape == step.shape and self[arg].strides[1 - axis] == 1:
+                    crosswise = abs(self[arg].strides[axis]) > 1
+                    args[position] = self._copy(arg, order) if crosswise else arg
+        return step.with_args(args)
+
+    def _copy(self, var: Var, order: str) -> Var:
+        if (var, order) not in self._copies:
+            if var.constant is not None:
+                copy = Var(var.shape, var.dtype, constant=var.constant)
+                self._layouts[copy] = _packed(copy, order)
+            else:
+                copy = self._add(Var(var.shape, var.dtype, OPS["copy"], (var,)), order)
+            self._copies[var, order] = copy
+        return self._copies[var, order]
+
+    def _owned(self, var: Var, inputs: list[Var]) -> Var:
+        """An output is an input left as it was, or all of a step's result, row by row."""
+        base, offset, strides = self[var]
+        is_whole = (base.size, offset, strides) == (var.size, 0, _packed(var, "C").strides)
+        if (is_whole and base.op) or var in inputs:
+            return var
+        return self._add(Var(var.shape, var.dtype, OPS["copy"], (var,)), "C")
+
+
+def _packed(var: Var, order: str) -> Layout:
+    strides, stride = [0] * var.ndim, 1
+    for axis in range(var.ndim) if order == "F" else reversed(range(var.ndim)):
+        strides[axis] = stride if var.shape[axis] > 1 else 0
+        stride *= var.shape[axis]
+    return Layout(var, 0, tuple(strides))
+
+
+def _strides_of(view: np.ndarray[tuple[int, ...], np.dtype[np.uint8]]) -> tuple[int, ...]:
+    pairs = zip(view.shape, view.strides, strict=True)
+    return tuple(stride if n > 1 and view.size else 0 for n, stride in pairs)

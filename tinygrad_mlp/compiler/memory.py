@@ -1,0 +1,136 @@
+"""Give every array its place in one block of memory, the arena.
+
+A program's first inputs are its state, and its first outputs are that state's next values. They
+stay at the front of the arena from one run to the next, and are updated in place.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.compiler.layout import Arrangement
+from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.compiler.tasks import Task
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.op import OPS
+
+# A cache line. One spare line follows each array, so that arrays whose sizes are powers of two
+# do not all compete for the same cache sets.
+LINE = 64
+
+
+class Place(NamedTuple):
+    """An array in the arena."""
+
+    address: int  # in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: np.dtype[Any]
+
+    def view(self, arena: Array) -> Array:
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, arena, self.address, strides)
+
+    def transposed(self) -> "Place":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+
+class Plan:
+    """Tasks, and the places of what they read and write. All but the state is after `start`."""
+
+    def __init__(self, layouts: Arrangement, tasks: list[Task], state: int, start: int) -> None:
+        self.tasks = tasks
+        self._layouts = layouts
+        self._addresses: dict[Var, int] = {}
+        self.end = 0
+        program = layouts.program
+        for var in program.inputs[:state]:
+            self._addresses[var] = self._fresh(var)
+        self.end = max(self.end, start)
+
+        self._last_reader = {layouts[v].base: task for task in tasks for v in task.operands}
+        self.constants = [var for var in self._last_reader if var.constant is not None]
+        for var in program.inputs[state:] + self.constants:
+            self._addresses[var] = self._fresh(var)
+        updates = [(old, new) for old, new in zip(program.inputs[:state], program.outputs)]  # noqa: B905
+        self.updated = [old is not new for old, new in updates]
+        copies = [pair for pair in updates if pair[0] is not pair[1] and not self._overwrite(*pair)]
+        self._allocate({layouts[var].base for var in program.outputs})
+        for old, new in copies:
+            copy = Var(new.shape, new.dtype, OPS["copy"], (new,))
+            self._addresses[copy] = self._addresses[old]
+            tasks.append(Task([copy]))
+
+        self.state = [self[var] for var in program.inputs[:state]]
+        self.inputs = [self[var] for var in program.inputs[state:]]
+        self.outputs = [self[var] for var in program.outputs[state:]]
+
+    def __getitem__(self, var: Var) -> Place:
+        base, offset, strides = self._layouts[var]
+        address = self._addresses[base] + offset * var.dtype.itemsize
+        return Place(address, var.shape, strides, var.dtype)
+
+    def is_stored(self, step: Var) -> bool:
+        """Whether the step's result goes to memory, rather than only to others in its loop."""
+        return step in self._addresses
+
+    def _fresh(self, var: Var) -> int:
+        address, self.end = self.end, self.end + _footprint(var)
+        return address
+
+    def _overwrite(self, old: Var, new: Var) -> bool:
+        """Put `new` where `old` is, if nothing reads `old` later and no check can still fail."""
+        base = self._layouts[new].base
+        if not hasattr(self, "_turn"):
+            self._turn = {step: k for k, task in enumerate(self.tasks) for step in task.steps}
+            checks = [k for step, k in self._turn.items() if step.kind == "holds"]
+            self._last_check = max(checks, default=-1)
+        if base in self._addresses or self._turn[base] < self._last_check:
+            return False
+        task, reader = self.tasks[self._turn[base]], self._last_reader.get(old)
+        if reader is None or self._turn[reader.steps[0]] < self._turn[base]:
+            safe = old not in self._layouts.program.outputs
+        else:
+            safe = reader is task and self._can_replace(old, base, task)
+        if safe:
+            self._addresses[base] = self._addresses[old]
+        return safe
+
+    def _can_replace(self, old: Var, new: Var, task: Task) -> bool:
+        """Whether `task` reads each element of `old` only to make that same element of `new`."""
+        if not new.is_elementwise or (old.size, old.dtype) != (new.size, new.dtype):
+            return False
+        wanted = (new.shape, 0, self._layouts[new].strides)
+        readings = [var for var in task.operands if self._layouts[var].base is old]
+        return all((var.shape, *self._layouts[var][1:]) == wanted for var in readings)
+
+    def _allocate(self, outputs: set[Var]) -> None:
+        """Hand memory on as soon as it is free: what was just used is still in the cache."""
+        free: dict[int, list[int]] = defaultdict(list)
+        for task in self.tasks:
+            bases = dict.fromkeys(self._layouts[var].base for var in task.operands)
+            dying = [v for v in bases if v.op and self._last_reader[v] is task and v not in outputs]
+            for step in task.steps:
+                is_needed = step in self._last_reader or step in outputs or task.domain is None
+                if step in self._addresses or not is_needed:
+                    continue
+                if heir := next((old for old in dying if self._can_replace(old, step, task)), None):
+                    dying.remove(heir)
+                    self._addresses[step] = self._addresses[heir]
+                else:
+                    spare = free[_footprint(step)]
+                    self._addresses[step] = spare.pop() if spare else self._fresh(step)
+            for var in dying:
+                free[_footprint(var)].append(self._addresses[var])
+
+
+def _footprint(var: Var) -> int:
+    return -(-var.size * var.dtype.itemsize // LINE) * LINE + LINE
+
+
+def new_arena(size: int) -> Array:
+    """Zeroed memory that starts on a cache line."""
+    memory = np.zeros(size + LINE, np.uint8)
+    start = -memory.ctypes.data % LINE
+    return memory[start : start + size]

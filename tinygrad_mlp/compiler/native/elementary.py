@@ -1,0 +1,102 @@
+"""exp, log and tanh on whole vectors, to within a few units in the last place.
+
+A call to the C library for each number would take longer than the rest of a small step. Each
+function here moves its argument close to zero, sums a short series there, and moves back.
+"""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from tinygrad_mlp.compiler.native.ir import Vector
+
+
+def exp(x: Vector) -> Vector:
+    limits = np.finfo(x.dtype)
+    underflow = (limits.minexp - limits.nmant - 3) * math.log(2)
+    n, rest = _split(_clamped(x, underflow, (limits.maxexp + 1) * math.log(2)))
+    # 2**n may itself be out of range when the result is not, so it is applied in two halves.
+    both = n + 2 * (limits.maxexp - 1)
+    half = both >> 1
+    return (rest + 1) * _from_exponent(half) * _from_exponent(both - half)
+
+
+def expm1(x: Vector) -> Vector:
+    limits = np.finfo(x.dtype)
+    n, rest = _split(_clamped(x, -limits.nmant, (limits.maxexp + 0.25) * math.log(2)))
+    half = _from_exponent(n + (limits.maxexp - 2))
+    return (half.times_plus(rest, half - 0.5) * 2).unless(abs(x) < limits.eps / 2, x)
+
+
+def tanh(x: Vector) -> Vector:
+    limits = np.finfo(x.dtype)
+    size, flat = abs(x), limits.nmant / 2
+    n, rest = _split(size.unless(size > flat, flat) * 2)
+    power = _from_exponent(n + (limits.maxexp - 1))
+    grown = power.times_plus(rest, power - 1)  # exp(2 * size) - 1, with no cancellation near 0
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def log(x: Vector) -> Vector:
+    limits = np.finfo(x.dtype)
+    is_subnormal = x < limits.smallest_normal
+    bits = x.unless(is_subnormal, x * 2.0**limits.nmant).view("i")
+    # x = 2**n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)
+    n = (bits - x.like(math.sqrt(0.5)).view("i")) >> limits.nmant
+    f = (bits - (n << limits.nmant)).view("f") - 1
+    exponent = n.astype(np.dtype(np.int32)).astype(x.dtype)
+    exponent = exponent.unless(is_subnormal, exponent - limits.nmant)
+    # log(1 + f) = 2 * (s + s**3 / 3 + s**5 / 5 + ...), and 2 * s = f - s * f
+    s = f / (f + 2)
+    square, terms = s * s, 4 if x.dtype.itemsize == 4 else 10
+    tail = square * _polynomial(square, [2 / (2 * k + 3) for k in range(terms)])
+    high, low = _ln2(x)
+    result = exponent.times_plus(high, exponent.times_plus(low, s.times_plus(tail - f, f)))
+    result = result.unless(x.compare("eq", math.inf, if_nan=True), x)
+    return result.unless(x < 0, math.nan).unless(x.compare("eq", 0), -math.inf)
+
+
+def log1p(x: Vector) -> Vector:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded  # what rounding 1 + x cost the logarithm
+    return log(rounded) + lost.unless(lost.compare("ne", lost, if_nan=True), 0)
+
+
+def _clamped(x: Vector, low: float, high: float) -> Vector:
+    """NaN fails both comparisons, and so stays NaN."""
+    x = x.unless(x < low, low)
+    return x.unless(x > high, high)
+
+
+def _split(x: Vector) -> tuple[Vector, Vector]:
+    """The whole number n, and the small `rest`, for which exp(x) = 2**n * (1 + rest)."""
+    # Beside this number there is no room for a fraction, so adding it rounds; n is in its low bits.
+    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    rounded = x.times_plus(1 / math.log(2), rounder)
+    n = rounded - rounder
+    high, low = _ln2(x)
+    r = n.times_plus(-low, n.times_plus(-high, x))
+    degree = 7 if x.dtype.itemsize == 4 else 13
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)])
+    return rounded.view("u") - rounder.view("u"), (r * r).times_plus(series, r)
+
+
+def _ln2(x: Vector) -> tuple[float, float]:
+    """log(2) in two parts. The first is short enough that its multiples are exact."""
+    scale = 2 ** (np.finfo(x.dtype).nmant // 2)
+    high = round(math.log(2) * scale) / scale
+    return high, float(Decimal("0.69314718055994530941723212145817657") - Decimal(high))
+
+
+def _from_exponent(biased: Vector) -> Vector:
+    """The power of two that has these exponent bits."""
+    return (biased << np.finfo(f"f{biased.dtype.itemsize}").nmant).view("f")
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.times_plus(x, coefficient)
+    return total

@@ -1,0 +1,277 @@
+"""Just enough of LLVM's IR, as Python objects that write its text."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+BOOL = np.dtype(bool)
+Index: TypeAlias = int | str  # a known number, or the name of an i64
+
+
+def element_type(dtype: np.dtype[Any]) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+class Function:
+    """A function under construction. Its parameters are the pointers %p0, %p1, ..."""
+
+    def __init__(self) -> None:
+        self.declarations: set[str] = set()
+        self._lines = ["entry:"]
+        self._block = "entry"
+        self._count = 0
+
+    @property
+    def body(self) -> str:
+        return "\n".join(self._lines)
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, instruction: str) -> str:
+        name = f"%{self.fresh()}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"t{self._count}"
+
+    def start_block(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    def return_if(self, condition: str, result: str) -> None:
+        leave, stay = self.fresh(), self.fresh()
+        self.do(f"br i1 {condition}, label %{leave}, label %{stay}")
+        self.start_block(leave)
+        self.do(f"ret {result}")
+        self.start_block(stay)
+
+    @contextmanager
+    def loop(self, count: Index, carried: list[Vector] | None = None) -> Iterator[Index]:
+        """Repeat the block `count` times, at least once. It may replace entries of `carried`."""
+        if count == 1:
+            yield 0
+            return
+        carried = [] if carried is None else carried
+        before, head, after, index = self._block, self.fresh(), self.fresh(), f"%{self.fresh()}"
+        self.do(f"br label %{head}")
+        self.start_block(head)
+        top, initial = len(self._lines), list(carried)
+        carried[:] = entering = [value.named(f"%{self.fresh()}") for value in carried]
+        yield index
+        following = self.let(f"add nuw nsw i64 {index}, 1")
+        self.do(
+            f"br i1 {self.let(f'icmp eq i64 {following}, {count}')}, label %{after}, label %{head}"
+        )
+        self._lines[top:top] = [
+            f"{index} = phi i64 [0, %{before}], [{following}, %{self._block}]",
+            *(
+                f"{now.name} = phi {now.type} [{old.name}, %{before}], [{new.name}, %{self._block}]"
+                for now, old, new in zip(entering, initial, carried, strict=True)
+            ),
+        ]
+        self.start_block(after)
+
+    def advance(self, pointer: str, index: Index, stride: int) -> str:
+        """`pointer`, moved on by `index` times `stride` bytes."""
+        if index == 0 or stride == 0:
+            return pointer
+        if isinstance(index, int):
+            return self.let(f"getelementptr i8, ptr {pointer}, i64 {index * stride}")
+        distance = self.let(f"mul nsw i64 {index}, {stride}")
+        return self.let(f"getelementptr i8, ptr {pointer}, i64 {distance}")
+
+    def constant(self, number: Any, dtype: np.dtype[Any], lanes: int) -> Vector:
+        if dtype.kind == "f":  # LLVM spells even a float as the bits of a double
+            literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+        else:
+            literal = str(int(number))
+        return Vector(self, f"splat ({element_type(dtype)} {literal})", dtype, lanes)
+
+    def load(self, pointer: str, dtype: np.dtype[Any], lanes: int, stride: int = 1) -> Vector:
+        """`lanes` elements that lie `stride` elements apart."""
+        if dtype == BOOL:
+            return self.load(pointer, np.dtype(np.uint8), lanes, stride).compare("ne", 0)
+        like, element = Vector(self, "poison", dtype, lanes), element_type(dtype)
+        if stride == 1 or lanes == 1:
+            return like.let(f"load {like.type}, ptr {pointer}, align 1")
+        if stride == 0:
+            return self.load(pointer, dtype, 1).pick([0] * lanes)
+        for lane in range(lanes):
+            place = self.advance(pointer, lane, stride * dtype.itemsize)
+            number = self.let(f"load {element}, ptr {place}, align 1")
+            like = like.let(f"insertelement {like}, {element} {number}, i32 {lane}")
+        return like
+
+
+@dataclass(slots=True)
+class Vector:
+    """Some lanes of one dtype, in a register. Arithmetic on it writes instructions."""
+
+    function: Function
+    name: str
+    dtype: np.dtype[Any]
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {element_type(self.dtype)}>"
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def named(self, name: str) -> Vector:
+        return Vector(self.function, name, self.dtype, self.lanes)
+
+    def let(self, instruction: str, dtype: np.dtype[Any] | None = None) -> Vector:
+        dtype = self.dtype if dtype is None else dtype
+        return Vector(self.function, self.function.let(instruction), dtype, self.lanes)
+
+    def like(self, other: Any) -> Vector:
+        """`other` as a Vector like this one."""
+        if isinstance(other, Vector):
+            return other
+        return self.function.constant(other, self.dtype, self.lanes)
+
+    def store(self, pointer: str) -> None:
+        stored = self.astype(np.dtype(np.uint8)) if self.dtype == BOOL else self
+        self.function.do(f"store {stored}, ptr {pointer}, align 1")
+
+    def binary(self, instruction: str, other: Any) -> Vector:
+        return self.let(f"{instruction} {self}, {self.like(other).name}")
+
+    def __add__(self, other: Any) -> Vector:
+        return self.binary("fadd" if self.is_float else "add", other)
+
+    def __sub__(self, other: Any) -> Vector:
+        return self.binary("fsub" if self.is_float else "sub", other)
+
+    def __mul__(self, other: Any) -> Vector:
+        return self.binary("fmul" if self.is_float else "mul", other)
+
+    def __truediv__(self, other: Any) -> Vector:
+        return self.binary("fdiv", other)
+
+    def __neg__(self) -> Vector:
+        return self.let(f"fneg {self}") if self.is_float else self.like(0) - self
+
+    def __abs__(self) -> Vector:
+        return self.intrinsic("fabs")
+
+    def __and__(self, other: Any) -> Vector:
+        return self.binary("and", other)
+
+    def __or__(self, other: Any) -> Vector:
+        return self.binary("or", other)
+
+    def __lshift__(self, other: Any) -> Vector:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Any) -> Vector:
+        return self.binary("ashr" if self.dtype.kind == "i" else "lshr", other)
+
+    def __lt__(self, other: Any) -> Vector:
+        return self.compare("lt", other)
+
+    def __gt__(self, other: Any) -> Vector:
+        return self.compare("gt", other)
+
+    def compare(self, relation: str, other: Any, if_nan: bool = False) -> Vector:
+        """`relation` is eq, ne, lt, le, gt or ge."""
+        if self.is_float:
+            test = f"fcmp {'u' if if_nan else 'o'}{relation}"
+        else:
+            sign = "" if relation in ("eq", "ne") else "s" if self.dtype.kind == "i" else "u"
+            test = f"icmp {sign}{relation}"
+        return self.let(f"{test} {self}, {self.like(other).name}", BOOL)
+
+    def unless(self, condition: Vector, other: Any) -> Vector:
+        """This value, but `other` in the lanes where `condition` holds."""
+        return self.let(f"select {condition}, {self.like(other)}, {self}")
+
+    def intrinsic(self, name: str, *others: Any) -> Vector:
+        name = f"@llvm.{name}.v{self.lanes}f{8 * self.dtype.itemsize}"
+        types = ", ".join([self.type] * (1 + len(others)))
+        self.function.declarations.add(f"declare {self.type} {name}({types})")
+        arguments = ", ".join(str(self.like(value)) for value in (self, *others))
+        return self.let(f"call {self.type} {name}({arguments})")
+
+    def times_plus(self, factor: Any, addend: Any) -> Vector:
+        """One instruction with one rounding, where the processor has it."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def astype(self, dtype: np.dtype[Any]) -> Vector:
+        """Any conversion but float to integer."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.compare("ne", 0, if_nan=True)
+        if self.dtype == BOOL and dtype.kind == "f":
+            return self.function.constant(0, dtype, self.lanes).unless(self, 1)
+        signed = self.dtype.kind == "i"
+        if self.is_float:
+            instruction = "fpext" if dtype.itemsize > self.dtype.itemsize else "fptrunc"
+        elif dtype.kind == "f":
+            instruction = "sitofp" if signed else "uitofp"
+        elif self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize:
+            instruction = "sext" if signed else "zext"
+        else:
+            instruction = "trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast"
+        return self._convert(instruction, dtype)
+
+    def view(self, kind: str) -> Vector:
+        """The same bits, as floats ("f"), integers ("i") or unsigned integers ("u")."""
+        return self._convert("bitcast", np.dtype(f"{kind}{self.dtype.itemsize}"))
+
+    def _convert(self, instruction: str, dtype: np.dtype[Any]) -> Vector:
+        return self.let(f"{instruction} {self} to <{self.lanes} x {element_type(dtype)}>", dtype)
+
+    def pick(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
+        """The chosen lanes of this vector followed by `other`."""
+        mask = ", ".join(f"i32 {lane}" for lane in lanes)
+        second = other or self.named("poison")
+        name = self.function.let(f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{mask}>")
+        return Vector(self.function, name, self.dtype, len(lanes))
+
+    def scalar(self) -> str:
+        return self.function.let(f"extractelement {self}, i32 0")
+
+
+class Module:
+    """The functions to compile. Kernels with the same body are one function."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, str] = {}
+        self._definitions: list[str] = []
+        self._declarations: set[str] = set()
+
+    @property
+    def text(self) -> str:
+        return "\n".join([*sorted(self._declarations), *self._definitions])
+
+    def define(self, signature: str, function: Function) -> None:
+        self._declarations |= function.declarations
+        self._definitions.append(f"define {signature} nounwind {{\n{function.body}\n}}")
+
+    def kernel(self, function: Function, pointers: int) -> str:
+        """The name of a function with this body."""
+        function.do("ret void")
+        if function.body not in self._kernels:
+            name = self._kernels[function.body] = f"@kernel{len(self._kernels)}"
+            parameters = ", ".join(f"ptr %p{k}" for k in range(pointers))
+            self.define(f"internal void {name}({parameters})", function)
+        return self._kernels[function.body]

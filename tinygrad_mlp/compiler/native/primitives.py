@@ -1,0 +1,124 @@
+"""The elementwise primitives on vectors, with NumPy's answers for NaN and infinity."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.native import elementary
+from tinygrad_mlp.compiler.native.ir import Vector
+from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.compiler.simplify import scalar_of
+
+_FLOATS, _NUMBERS, _BITS, _ANY = "f", "fiu", "biu", "bfiu"
+
+
+def _is_nan(x: Vector) -> Vector:
+    return x.compare("ne", x, if_nan=True)
+
+
+def _extreme(relation: str) -> Callable[[Vector, Vector], Vector]:
+    def choose(x: Vector, y: Vector) -> Vector:
+        chosen = y.unless(x.compare(relation, y), x)  # y if either is NaN
+        return chosen.unless(_is_nan(x), x) if x.is_float else chosen
+
+    return choose
+
+
+def _comparison(relation: str) -> Callable[[Vector, Vector], Vector]:
+    return lambda x, y: x.compare(relation, y, if_nan=relation == "ne")
+
+
+def _logical(instruction: str) -> Callable[[Vector, Vector], Vector]:
+    return lambda x, y: x.astype(np.dtype(bool)).binary(instruction, y.astype(np.dtype(bool)))
+
+
+# For each primitive: the kinds of dtype that it takes, and its code.
+_PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
+    "add": (_NUMBERS, operator.add),
+    "subtract": (_NUMBERS, operator.sub),
+    "multiply": (_NUMBERS, operator.mul),
+    "divide": (_FLOATS, operator.truediv),
+    "negative": (_NUMBERS, operator.neg),
+    "square": (_NUMBERS, lambda x: x * x),
+    "reciprocal": (_FLOATS, lambda x: x.like(1) / x),
+    "absolute": (_FLOATS, abs),
+    "sign": (_FLOATS, lambda x: x.unless(x > 0, 1).unless(x < 0, -1)),
+    "sqrt": (_FLOATS, lambda x: x.intrinsic("sqrt")),
+    "exp": (_FLOATS, elementary.exp),
+    "expm1": (_FLOATS, elementary.expm1),
+    "log": (_FLOATS, elementary.log),
+    "log1p": (_FLOATS, elementary.log1p),
+    "log2": (_FLOATS, lambda x: elementary.log(x) * (1 / math.log(2))),
+    "log10": (_FLOATS, lambda x: elementary.log(x) * (1 / math.log(10))),
+    "tanh": (_FLOATS, elementary.tanh),
+    "maximum": (_ANY, _extreme("gt")),
+    "minimum": (_ANY, _extreme("lt")),
+    "less": (_ANY, _comparison("lt")),
+    "less_equal": (_ANY, _comparison("le")),
+    "greater": (_ANY, _comparison("gt")),
+    "greater_equal": (_ANY, _comparison("ge")),
+    "equal": (_ANY, _comparison("eq")),
+    "not_equal": (_ANY, _comparison("ne")),
+    "isnan": (_FLOATS, _is_nan),
+    "isinf": (_FLOATS, lambda x: abs(x).compare("eq", math.inf)),
+    "isfinite": (_FLOATS, lambda x: abs(x) < math.inf),
+    "logical_and": (_ANY, _logical("and")),
+    "logical_or": (_ANY, _logical("or")),
+    "logical_xor": (_ANY, _logical("xor")),
+    "logical_not": (_ANY, lambda x: x.compare("eq", 0)),
+    "bitwise_and": (_BITS, operator.and_),
+    "bitwise_or": (_BITS, operator.or_),
+    "bitwise_xor": (_BITS, lambda x, y: x.binary("xor", y)),
+    "invert": (_BITS, lambda x: x.binary("xor", -1)),
+    "right_shift": ("iu", operator.rshift),
+    "where": (_ANY, lambda condition, x, y: y.unless(condition, x)),
+    "copy": (_ANY, lambda x: x),
+}
+COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
+
+
+def fits_in_vectors(step: Var) -> bool:
+    """Whether the step's result and arguments are all arrays that a register can hold part of."""
+    return all(
+        isinstance(var, Var)
+        and var.size > 0
+        and var.dtype.isnative
+        and (var.dtype.kind in _BITS or var.dtype in (np.float32, np.float64))
+        for var in (step, *step.args)
+    )
+
+
+def is_supported(step: Var) -> bool:
+    """Whether `step` is an elementwise step or a reduction that has code here."""
+    kind = COMBINERS.get(step.kind, step.kind)
+    if (kind not in _PRIMITIVES and kind != "astype") or not fits_in_vectors(step):
+        return False
+    last = step.args[-1]
+    if kind == "astype":  # LLVM leaves float to integer undefined out of range
+        return not (last.dtype.kind == "f" and step.dtype.kind in "iu")
+    if kind == "right_shift" and scalar_of(last) not in range(8 * step.dtype.itemsize):
+        return False  # and shifts by more than the width
+    same_dtypes = kind == "where" or step.args[0].dtype == last.dtype
+    return same_dtypes and last.dtype.kind in _PRIMITIVES[kind][0]
+
+
+def evaluate(step: Var, args: list[Vector]) -> Vector:
+    return args[0].astype(step.dtype) if step.kind == "astype" else _PRIMITIVES[step.kind][1](*args)
+
+
+def combine(reduction: Var, x: Vector, y: Vector) -> Vector:
+    return _PRIMITIVES[COMBINERS[reduction.kind]][1](x, y)
+
+
+def identity(reduction: Var) -> Any:
+    """The value from which a reduction starts."""
+    if reduction.kind == "sum":
+        return 0
+    dtype = reduction.dtype
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if reduction.kind == "max" else np.iinfo(dtype).max
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (False, True)
+    return low if reduction.kind == "max" else high

@@ -1,0 +1,58 @@
+"""The processor to compile for, and the call to LLVM."""
+
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+_llvm_in_use = threading.Lock()
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def vector_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 16 if self.triple.startswith("x86") and self.vector_bytes < 64 else 32
+
+    def machine(self) -> Any:
+        _initialize()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=2, jit=True
+        )
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def load(text: str, target: Target) -> Any:
+    """Compile IR into this process. The code lives as long as the engine that is returned.
+
+    The IR is written already vectorized and unrolled, so it skips LLVM's optimizer, which would
+    take longer than all the rest.
+    """
+    with _llvm_in_use:
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.triple = target.triple
+        module.verify()
+        engine = llvm.create_mcjit_compiler(module, target.machine())
+        engine.finalize_object()
+        return engine

@@ -1,0 +1,126 @@
+"""The training loop. It takes steps in bursts: long enough that Python's share of the time
+vanishes, and short enough that Ctrl-C is answered at once."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.train.checkpoint import Checkpoint
+from tinygrad_mlp.train.choice import choose_backend
+from tinygrad_mlp.train.dataset import Rows, shuffled
+from tinygrad_mlp.train.history import History
+from tinygrad_mlp.train.progress import Progress
+from tinygrad_mlp.train.runner import Runner
+from tinygrad_mlp.train.step import Step
+
+_BURST_SECONDS = 0.25
+_BURST_ROWS = 1 << 17  # the most row numbers to shuffle ahead
+
+
+class DivergenceError(FloatingPointError, ValueError):
+    """The loss or a weight became NaN or infinite. `history` has the epochs before that."""
+
+    history: History
+
+
+@dataclass
+class Loop:
+    """`checkpoint` is always the latest state that is known to be whole and finite."""
+
+    step: Step
+    rows: Rows
+    batch_size: int
+    shuffle_seed: int | None
+    backend: str
+    history: History
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._optimizer = self.step.optimizer
+        count = len(self.rows.chosen)
+        self._sizes = np.diff([*range(0, count, self.batch_size), count])
+        self._burst = 1  # steps
+        self._runner: Runner | None = None
+        self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+        self._non_finite = self.checkpoint.count_non_finite()  # a user's mask may hold infinities
+
+    def epochs(self, total: int, one_at_a_time: bool) -> Iterator[None]:
+        """Train, and yield whenever some epochs have been added to the history."""
+        while (remaining := total - len(self.history.loss)) > 0:
+            runner = self._current_runner(remaining)
+            is_steady = self.step.watch.is_pure and self._optimizer.schedule is None
+            most = min(self._burst // len(self._sizes), _BURST_ROWS // len(self.rows.chosen))
+            self._train(
+                runner, min(max(most, 1), remaining) if is_steady and not one_at_a_time else 1
+            )
+            yield
+            self.progress.update(self.history)
+
+    def close(self) -> None:
+        self.progress.close()
+        if self._runner is not None:
+            self._runner.close()
+
+    def _current_runner(self, remaining_epochs: int) -> Runner:
+        if self.step.watch.changed():  # by a callback, say
+            self.step = self.step.renewed()
+            self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+        if self._runner is None or self._runner.step is not self.step:
+            backend = self.backend
+            if backend == "auto":
+                steps, shapes = remaining_epochs * len(self._sizes), len({*self._sizes[[0, -1]]})
+                backend = choose_backend(self.step, steps, self.batch_size, shapes)
+            rows = len(self.rows.chosen)
+            self._runner = Runner(self.step, self.rows.tables, rows, self.batch_size, backend)
+            self.history.backend = backend
+        return self._runner
+
+    def _train(self, runner: Runner, epochs: int) -> None:
+        chosen, first_epoch = self.rows.chosen, self._optimizer.epoch
+        if self.shuffle_seed is None or len(self._sizes) == 1:
+            order = np.broadcast_to(chosen, (epochs, len(chosen)))
+        else:
+            order = shuffled(chosen, self.shuffle_seed, first_epoch, epochs)
+        losses = np.empty(epochs * len(self._sizes))
+        done = 0
+        while done < len(losses):
+            count = min(self._burst, len(losses) - done)
+            try:
+                losses[done : done + count] = self._timed(runner, order, done, count)
+                done += count
+                if done == len(losses):
+                    self._optimizer.epoch = first_epoch + epochs
+                reached = Checkpoint(self.step.tensors, self._optimizer)
+                if reached.count_non_finite() > self._non_finite:
+                    raise self._diverged("a weight or the optimizer's state", done - 1)
+            except BaseException:
+                self.checkpoint.restore()
+                raise
+            self.checkpoint = reached
+            if done < len(losses):
+                self.progress.update(self.history, done / len(self._sizes))
+        means = (losses.reshape(epochs, -1) * (self._sizes / len(chosen))).sum(axis=1)
+        self.history.loss.extend(means.tolist())
+
+    def _timed(self, runner: Runner, order: Array, first: int, count: int) -> Array:
+        start = time.perf_counter()
+        losses = runner.run(order, first, count)
+        if not math.isfinite(losses[-1]):
+            raise self._diverged("the loss", first + len(losses) - 1)
+        fitting = int(count * _BURST_SECONDS / (time.perf_counter() - start + 1e-9))
+        self._burst = max(1, min(8 * self._burst, fitting))
+        return losses
+
+    def _diverged(self, what: str, step: int) -> DivergenceError:
+        epoch = len(self.history.loss) + step // len(self._sizes) + 1
+        error = DivergenceError(
+            f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Try a lower "
+            f"learning rate than {self._optimizer.lr:g}, scaling the inputs and targets to about "
+            "-1 to 1, or the optimizer's clip_norm. The model has finite weights from before that."
+        )
+        error.history = self.history
+        return error
