@@ -12,6 +12,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.canonical import REDUCTIONS
 from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.op import OPS
 
 
@@ -70,7 +71,10 @@ class Arrangement:
                 continue
             order = "F" if old in by_columns and old.ndim == 2 and min(old.shape) > 1 else "C"
             current[old] = self._add(self._aligned(step, order) if in_vectors(old) else step, order)
-        outputs = [self._owned(current.get(var, var), program.inputs) for var in program.outputs]
+        outputs = [
+            var if var in program.inputs[k : k + 1] else self._owned(current.get(var, var))
+            for k, var in enumerate(program.outputs)
+        ]
         self.program = Program(program.inputs, self._steps, outputs).pruned()
 
     def __getitem__(self, var: Var) -> Layout:
@@ -129,11 +133,10 @@ class Arrangement:
             self._copies[var, order] = copy
         return self._copies[var, order]
 
-    def _owned(self, var: Var, inputs: list[Var]) -> Var:
-        """An output is an input left as it was, or all of a step's result, row by row."""
+    def _owned(self, var: Var) -> Var:
+        """`var` as all of a step's result, row by row, as an output must be."""
         base, offset, strides = self[var]
-        is_whole = (base.size, offset, strides) == (var.size, 0, _packed(var, "C").strides)
-        if (is_whole and base.op) or var in inputs:
+        if base.op and (base.size, offset, strides) == (var.size, 0, _packed(var, "C").strides):
             return var
         return self._add(Var(var.shape, var.dtype, OPS["copy"], (var,)), "C")
 
@@ -146,6 +149,6 @@ def _packed(var: Var, order: str) -> Layout:
     return Layout(var, 0, tuple(strides))
 
 
-def _strides_of(view: np.ndarray[tuple[int, ...], np.dtype[np.uint8]]) -> tuple[int, ...]:
+def _strides_of(view: Array) -> tuple[int, ...]:
     pairs = zip(view.shape, view.strides, strict=True)
     return tuple(stride if n > 1 and view.size else 0 for n, stride in pairs)

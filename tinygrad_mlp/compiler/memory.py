@@ -53,9 +53,9 @@ class Plan:
         self.constants = [var for var in self._last_reader if var.constant is not None]
         for var in program.inputs[state:] + self.constants:
             self._addresses[var] = self._fresh(var)
-        updates = [(old, new) for old, new in zip(program.inputs[:state], program.outputs)]  # noqa: B905
+        updates = list(zip(program.inputs[:state], program.outputs[:state], strict=True))
         self.updated = [old is not new for old, new in updates]
-        copies = [pair for pair in updates if pair[0] is not pair[1] and not self._overwrite(*pair)]
+        copies = self._update_in_place([(old, new) for old, new in updates if old is not new])
         self._allocate({layouts[var].base for var in program.outputs})
         for old, new in copies:
             copy = Var(new.shape, new.dtype, OPS["copy"], (new,))
@@ -79,23 +79,22 @@ class Plan:
         address, self.end = self.end, self.end + _footprint(var)
         return address
 
-    def _overwrite(self, old: Var, new: Var) -> bool:
-        """Put `new` where `old` is, if nothing reads `old` later and no check can still fail."""
-        base = self._layouts[new].base
-        if not hasattr(self, "_turn"):
-            self._turn = {step: k for k, task in enumerate(self.tasks) for step in task.steps}
-            checks = [k for step, k in self._turn.items() if step.kind == "holds"]
-            self._last_check = max(checks, default=-1)
-        if base in self._addresses or self._turn[base] < self._last_check:
-            return False
-        task, reader = self.tasks[self._turn[base]], self._last_reader.get(old)
-        if reader is None or self._turn[reader.steps[0]] < self._turn[base]:
-            safe = old not in self._layouts.program.outputs
-        else:
-            safe = reader is task and self._can_replace(old, base, task)
-        if safe:
-            self._addresses[base] = self._addresses[old]
-        return safe
+    def _update_in_place(self, updates: list[tuple[Var, Var]]) -> list[tuple[Var, Var]]:
+        """Put each new value where the old one is, if nothing reads that later and no check can
+        still fail. Return the others, which have to be copied there at the end."""
+        turn = {step: k for k, task in enumerate(self.tasks) for step in task.steps}
+        last_check = max((k for step, k in turn.items() if step.kind == "holds"), default=-1)
+        others = []
+        for old, new in updates:
+            base, reader = self._layouts[new].base, self._last_reader.get(old)
+            task = self.tasks[turn[base]]
+            is_free = reader is None or turn[reader.steps[0]] < turn[base]
+            is_free = is_free or (reader is task and self._can_replace(old, base, task))
+            if is_free and turn[base] > last_check and base not in self._addresses:
+                self._addresses[base] = self._addresses[old]
+            else:
+                others.append((old, new))
+        return others
 
     def _can_replace(self, old: Var, new: Var, task: Task) -> bool:
         """Whether `task` reads each element of `old` only to make that same element of `new`."""

@@ -4,6 +4,7 @@ On small arrays nearly all of NumPy's time goes into allocating results, making 
 arguments. Here views are made once, and each step takes the call that has the least to parse.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -46,10 +47,12 @@ class Source:
 
     def bind(self, arena: Array) -> Callable[[], bool]:
         """The function, working on this arena."""
-        namespace = {name: place.view(arena) for place, name in self._places.items()}
+        namespace: dict[str, Any] = {
+            name: place.view(arena) for place, name in self._places.items()
+        }
         namespace |= self._objects | {"arena": arena.ctypes.data}
         exec(self._code, namespace)
-        return namespace.pop("run")  # type: ignore[return-value]
+        return namespace.pop("run")  # type: ignore[no-any-return]
 
     def add_native(self, function: Callable[[int], int]) -> None:
         self._lines.append(f"if {self._object(function, 'native')}(arena): return True")
@@ -121,7 +124,7 @@ class Source:
 
 
 def _is_small_matrix(place: Place) -> bool:
-    return len(place.shape) in (1, 2) and 1 < np.prod(place.shape) <= 1 << 14
+    return len(place.shape) in (1, 2) and 1 < math.prod(place.shape) <= 1 << 14
 
 
 def _run_foreign(op: Any, settings: dict[str, Any], out: Array, *args: Any) -> None:

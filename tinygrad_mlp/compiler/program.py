@@ -79,7 +79,7 @@ class Program:
                 needed.update(step.sources)
         return Program(self.inputs, [step for step in self.steps if step in needed], self.outputs)
 
-    def structure(self) -> Hashable:
+    def structure(self) -> tuple[tuple[Hashable, ...], ...]:
         """A value that is equal for two programs only if they compute the same thing."""
         numbers = {var: number for number, var in enumerate(self.inputs + self.steps)}
 

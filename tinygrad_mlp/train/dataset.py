@@ -38,16 +38,14 @@ def table(data: Any, name: str, dtype: DTypeLike | None) -> Array:
     return array
 
 
+def _holds_floats(x: Any) -> bool:
+    sample = getattr(x, "iloc", x)[:1] if getattr(x, "shape", ()) else x
+    return as_numbers(sample, "x").dtype.kind == "f"
+
+
 def load_rows(x: Any, y: Any, weights: Any, dtype: Any, all_float: bool, prefix: str = "") -> Rows:
     """Integer `x` stays integer unless `all_float`: a user's own model may index with it."""
-    if (
-        not all_float
-        and as_numbers(
-            getattr(x, "iloc", x)[:1] if hasattr(x, "shape") and x.shape else x, "x"
-        ).dtype.kind
-        != "f"
-    ):
-        dtype = None
+    dtype = dtype if all_float or _holds_floats(x) else None
     tables = [table(x, f"{prefix}x", dtype), table(y, f"{prefix}y", None)]
     if weights is not None:
         tables.append(table(weights, f"{prefix}sample_weight", np.float64))
@@ -79,7 +77,8 @@ def weights_of_classes(class_weight: Any, rows: Rows, classes: int) -> Array:
     labels = _as_class_numbers(rows.tables[1], classes)[rows.chosen]
     weights = rows.tables[2][rows.chosen] if len(rows.tables) > 2 else None
     counts = np.bincount(labels, weights, classes)
-    return counts.sum() / np.count_nonzero(counts) / np.where(counts > 0, counts, counts.sum() or 1)
+    even_share = counts.sum() / max(np.count_nonzero(counts), 1)
+    return np.where(counts > 0, even_share / np.where(counts > 0, counts, 1), 1)
 
 
 def weighted(rows: Rows, per_class: Array | None, dtype: DTypeLike) -> Rows:

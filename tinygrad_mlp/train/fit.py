@@ -125,8 +125,9 @@ def _run(
         dropout.reseed(np.random.default_rng([run_seed, 2, position]))
     is_watched = bool(len(history.curves) > 1 or stopping or callback)
     data_is_good = False  # known once an epoch has been through all of it
+    likely = 3 * stopping.patience if stopping else epochs
     try:
-        for _ in loop.epochs(epochs, one_at_a_time=is_watched):
+        for _ in loop.epochs(epochs, likely, one_at_a_time=is_watched):
             scorer.score(history)
             data_is_good = True
             is_stale = stopping is not None and stopping.should_stop(history, loop.checkpoint)

@@ -44,19 +44,23 @@ class Loop:
         count = len(self.rows.chosen)
         self._sizes = np.diff([*range(0, count, self.batch_size), count])
         self._burst = 1  # steps
+        self._planned_epochs = 0
         self._runner: Runner | None = None
         self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
         self._non_finite = self.checkpoint.count_non_finite()  # a user's mask may hold infinities
 
-    def epochs(self, total: int, one_at_a_time: bool) -> Iterator[None]:
-        """Train, and yield whenever some epochs have been added to the history."""
+    def epochs(self, total: int, likely: int, one_at_a_time: bool) -> Iterator[None]:
+        """Train, and yield whenever some epochs have been added to the history.
+
+        A run that may stop early is expected to last `likely` epochs, or twice what it has so far.
+        """
         while (remaining := total - len(self.history.loss)) > 0:
-            runner = self._current_runner(remaining)
-            is_steady = self.step.watch.is_pure and self._optimizer.schedule is None
-            most = min(self._burst // len(self._sizes), _BURST_ROWS // len(self.rows.chosen))
-            self._train(
-                runner, min(max(most, 1), remaining) if is_steady and not one_at_a_time else 1
-            )
+            runner = self._current_runner(min(remaining, max(likely, len(self.history.loss))))
+            count = 1
+            if self.step.watch.is_pure and not (self._optimizer.schedule or one_at_a_time):
+                most = min(self._burst // len(self._sizes), _BURST_ROWS // len(self.rows.chosen))
+                count = min(max(most, 1), remaining)
+            self._train(runner, count)
             yield
             self.progress.update(self.history)
 
@@ -65,19 +69,25 @@ class Loop:
         if self._runner is not None:
             self._runner.close()
 
-    def _current_runner(self, remaining_epochs: int) -> Runner:
+    def _current_runner(self, expected_epochs: int) -> Runner:
         if self.step.watch.changed():  # by a callback, say
             self.step = self.step.renewed()
             self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
-        if self._runner is None or self._runner.step is not self.step:
-            backend = self.backend
-            if backend == "auto":
-                steps, shapes = remaining_epochs * len(self._sizes), len({*self._sizes[[0, -1]]})
-                backend = choose_backend(self.step, steps, self.batch_size, shapes)
+        runner, backend = self._runner, self.backend
+        is_current = runner is not None and runner.step is self.step
+        if backend == "auto" and is_current and expected_epochs < 2 * self._planned_epochs:
+            backend = self.history.backend
+        elif backend == "auto":
+            steps, shapes = expected_epochs * len(self._sizes), len({*self._sizes[[0, -1]]})
+            backend = choose_backend(self.step, steps, self.batch_size, shapes)
+            self._planned_epochs = expected_epochs
+        if runner is None or not is_current or backend != self.history.backend:
             rows = len(self.rows.chosen)
-            self._runner = Runner(self.step, self.rows.tables, rows, self.batch_size, backend)
+            runner = self._runner = Runner(
+                self.step, self.rows.tables, rows, self.batch_size, backend
+            )
             self.history.backend = backend
-        return self._runner
+        return runner
 
     def _train(self, runner: Runner, epochs: int) -> None:
         chosen, first_epoch = self.rows.chosen, self._optimizer.epoch

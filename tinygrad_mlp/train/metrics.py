@@ -34,7 +34,7 @@ def r2(outputs: Array, targets: Array) -> float:
     )
 
 
-_METRICS: dict[str, Metric] = {f.__name__: f for f in (accuracy, binary_accuracy, r2, mae, mse)}  # type: ignore[misc]
+_METRICS: dict[str, Metric] = {f.__name__: f for f in (accuracy, binary_accuracy, r2, mae, mse)}
 HIGHER_IS_BETTER = ("accuracy", "binary_accuracy", "r2")
 
 

@@ -72,7 +72,7 @@ class EarlyStopping:
             raise ValueError(f"min_delta must not be negative, but is {min_delta}.")
         rises = monitor != self._name or self._name.removeprefix("val_") in HIGHER_IS_BETTER
         self._sign = -1 if rises else 1
-        self._patience, self._min_delta = patience, min_delta
+        self.patience, self._min_delta = patience, min_delta
         self._lowest, self._waited = math.inf, 0
         self.best: Checkpoint | None = None
 
@@ -81,7 +81,7 @@ class EarlyStopping:
         self._waited = 0 if badness < self._lowest - self._min_delta else self._waited + 1
         if badness < self._lowest:
             self._lowest, self.best, history.best_epoch = badness, now, len(history.loss) - 1
-        return self._waited >= self._patience
+        return self._waited >= self.patience
 
 
 Callback = Callable[[History], Any]

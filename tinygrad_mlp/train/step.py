@@ -1,6 +1,7 @@
 """One training step: as it runs eagerly, and that same code traced and compiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NoReturn, TypeAlias
 
@@ -11,7 +12,7 @@ from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.trace import TraceError, Tracing
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.graph import Site
-from tinygrad_mlp.engine.mode import recording
+from tinygrad_mlp.engine.mode import recording, setting
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.train.watch import Watch
@@ -41,6 +42,7 @@ class Step:
         self.checks = checks
         self.watch = Watch(model, loss, optimizer)
         self.tensors = self.watch.tensors
+        self._counters = [tensor for tensor in self.tensors if tensor.dtype.kind != "f"]
 
     def renewed(self) -> "Step":
         return Step(self.model, self.loss, self.optimizer, self.checks)
@@ -59,6 +61,7 @@ class Step:
         return loss
 
     def __call__(self, *batch: Value) -> Value:
+        counts = [tensor._value for tensor in self._counters]
         token = recording.set(True)
         try:
             self._forget_gradients()
@@ -70,6 +73,10 @@ class Step:
                     "model's parameters()."
                 )
             self.optimizer.step()
+        except Exception:  # a refused batch must not use up a dropout mask
+            for tensor, count in zip(self._counters, counts, strict=True):
+                tensor._replace(count.copy())
+            raise
         finally:
             recording.reset(token)
             self._forget_gradients()
@@ -91,34 +98,34 @@ class Step:
         return program
 
     def _trace(self, tracing: Tracing, batch: Sequence[Array]) -> Program:
-        held = [(tensor._value, tensor._writer) for tensor in self.tensors]
-
         def step(*tracers: Value) -> list[Value]:
-            for tensor, tracer in zip(self.tensors, tracers, strict=False):
+            state = list(zip(self.tensors, tracers, strict=False))
+            for tensor, tracer in state:
                 tensor._replace(tracer)
-            loss = self(*tracers[len(held) :])
-            pairs = zip(self.tensors, tracers, strict=False)
-            return [
-                t._value if t._value is old else t._value.astype(old.dtype) for t, old in pairs
-            ] + [loss]
+            loss = self(*tracers[len(state) :])
+            return [*(_as(tensor._value, tracer.dtype) for tensor, tracer in state), loss]
 
-        try:
-            return tracing.run(step, [*(value for value, _ in held), *batch])
-        finally:
-            for tensor, (value, writer) in zip(self.tensors, held, strict=True):
-                tensor._replace(value, writer)
+        with self._leaving_no_mark():
+            return tracing.run(step, [*(tensor._value for tensor in self.tensors), *batch])
 
     def raise_failed_check(self, batch: Sequence[Array]) -> NoReturn:
         """Compiled code can only say that a check failed. Run eagerly, the check says why."""
-        token = recording.set(True)
+        with self._leaving_no_mark(), setting(recording, True):
+            self.evaluate(*batch)
+        raise ValueError("A check on this batch failed by a rounding error. Clean up its values.")
+
+    @contextmanager
+    def _leaving_no_mark(self) -> Iterator[None]:
         held = [(tensor._value, tensor._writer) for tensor in self.tensors]
         try:
-            self.evaluate(*batch)
+            yield
         finally:
-            recording.reset(token)
             for tensor, (value, writer) in zip(self.tensors, held, strict=True):
                 tensor._replace(value, writer)
-        raise ValueError("A check on this batch failed by a rounding error. Clean up its values.")
+
+
+def _as(value: Value, dtype: np.dtype[Any]) -> Value:
+    return value if value.dtype == dtype else value.astype(dtype)
 
 
 class CompiledStep:
@@ -164,7 +171,7 @@ class _SitedTracing(Tracing):
         super().__init__()
         self.sites: dict[Var, Site] = {}
 
-    def note(self, *args: Any) -> Value:  # type: ignore[override]
+    def note(self, *args: Any) -> Value:
         result = super().note(*args)
         self.sites[self.steps[-1]] = Site.here()
         return result

@@ -91,7 +91,7 @@ class Watch:
         elif isinstance(thing, FunctionType | type):
             self.is_pure &= _package(thing) == _LIBRARY
             return () if _package(thing) in _SETTLED else self._code_parts(thing)
-        elif not (callable(thing) and type(thing).__hash__ and thing in IMPLEMENTATIONS):
+        elif not (isinstance(thing, np.ufunc) and thing in IMPLEMENTATIONS):
             return self._object_parts(thing)
         return ()
 

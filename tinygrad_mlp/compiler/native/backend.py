@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -33,7 +34,7 @@ class Assembly:
         self._target = target
         for program in programs:
             layouts = self._arrange(Lowering().run(program), state)
-            tasks = schedule(layouts, lambda step, ls=layouts: _fuses(step, ls))  # type: ignore[misc]
+            tasks = schedule(layouts, partial(_fuses, layouts=layouts))
             plan = Plan(layouts, tasks, state, self.plans[-1].end if self.plans else 0)
             self.plans.append(plan)
             self.parts.append([])
@@ -152,10 +153,10 @@ def _crosses(source: tuple[int, ...], out: tuple[int, ...]) -> bool:
 
 
 def _fuses(step: Var, layouts: Arrangement) -> bool:
-    if step.kind == "copy" and step.dtype.itemsize >= 4:
-        if _crosses(layouts[step.args[0]].strides, layouts[step].strides):
-            return False
-    return primitives.is_supported(step)
+    if step.kind != "copy" or step.dtype.itemsize < 4:
+        return primitives.is_supported(step)
+    is_transposing = _crosses(layouts[step.args[0]].strides, layouts[step].strides)
+    return primitives.is_supported(step) and not is_transposing
 
 
 def _is_native(task: Task) -> bool:

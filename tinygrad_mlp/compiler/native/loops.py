@@ -27,10 +27,10 @@ class _Axis(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """A part of the innermost axis: `count` vectors of `lanes` elements, from `start`."""
+    """A part of the innermost axis: `vectors` of `lanes` elements, from `start`."""
 
     start: int
-    count: int
+    vectors: int
     lanes: int
 
 
@@ -93,7 +93,7 @@ class LoopKernel:
             _Stretch(groups * together * width, spare, width),
             _Stretch(vectors * width, min(leftover, 1), leftover),
         ]
-        return [stretch for stretch in stretches if stretch.count]
+        return [stretch for stretch in stretches if stretch.vectors]
 
     def _keep_lanes(self, row: Pointers, stretches: list[_Stretch]) -> None:
         for stretch in stretches:
@@ -132,7 +132,7 @@ class LoopKernel:
     @contextmanager
     def _along(self, stretch: _Stretch, at: Pointers, carried: list[Vector]) -> Iterator[Pointers]:
         at = self._moved(at, self._inner, stretch.start)
-        with self.function.loop(stretch.count, carried) as index:
+        with self.function.loop(stretch.vectors, carried) as index:
             yield self._moved(at, self._inner, index, stretch.lanes)
 
     def _moved(self, at: Pointers, axis: _Axis, index: Index, times: int = 1) -> Pointers:
