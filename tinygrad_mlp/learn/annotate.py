@@ -1,0 +1,176 @@
+"""Trace a function and its gradient, noting what a reader needs: names, lines and branches."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.compiler.trace import Tracer, Tracing
+from tinygrad_mlp.engine.dispatch import Settings, Value
+from tinygrad_mlp.engine.graph import Node, Site
+from tinygrad_mlp.engine.mode import no_grad
+from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.engine.transforms import value_and_grad
+from tinygrad_mlp.engine.trees import leaves
+from tinygrad_mlp.learn.arguments import Arguments
+from tinygrad_mlp.learn.arrays import plain
+from tinygrad_mlp.learn.names import reachable
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WELL_NAMED = (_LIBRARY + "ops", _LIBRARY + "nn")
+
+
+@dataclass
+class Notes:
+    """What is known about the Vars of a program, beyond what they compute."""
+
+    names: dict[Var, str] = field(default_factory=dict)  # the user's variables
+    hints: dict[Var, str] = field(default_factory=dict)  # the library's, for want of better
+    sites: dict[Var, Site] = field(default_factory=dict)
+    branches: set[Var] = field(default_factory=set)  # the checks that stand for an `if`
+    gradients: list[tuple[Var, Var]] = field(default_factory=list)  # a gradient, and of what
+    calls: dict[Var, tuple[str, Var]] = field(default_factory=dict)  # as ("softmax", logits)
+
+    def after(self, replacement: Mapping[Var, Var]) -> Notes:
+        """These notes, for a rewritten program. Where two Vars became one, the first counts."""
+
+        def new(var: Var) -> Var:
+            return replacement.get(var, var)
+
+        def moved(notes: dict[Var, Any]) -> dict[Var, Any]:
+            return {new(var): note for var, note in reversed(notes.items())}
+
+        return Notes(
+            moved(self.names),
+            moved(self.hints),
+            moved(self.sites),
+            set(map(new, self.branches)),
+            [(new(gradient), new(var)) for gradient, var in self.gradients],
+            moved({var: (name, new(arg)) for var, (name, arg) in self.calls.items()}),
+        )
+
+
+class _BranchingTracer(Tracer):
+    """A tracer that lets an `if` go ahead, and leaves a check that it goes the same way."""
+
+    __slots__ = ()
+    tracing: AnnotatedTracing
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return self.tracing.branch(self)
+
+
+class AnnotatedTracing(Tracing):
+    """One trace of `fn`: a program whose outputs are the value and then the gradients.
+
+    Given a `leader`, it takes that trace's branches and spares itself the notes on names.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], arguments: Arguments, leader: AnnotatedTracing | None = None
+    ) -> None:
+        super().__init__()
+        self.notes = Notes()
+        self.decisions: list[bool] = []
+        self.surroundings: list[tuple[str, Any]] = []  # the variables that `fn` could see
+        self._leader = leader
+        self._frames: dict[FrameType, None] = {}
+        self._in_forward = True
+        self._rule_site: Site | None = None
+
+        def both_passes(*tracers: Tracer) -> list[Value]:
+            args = arguments.holding([self._tracer(t.symbol, t.example) for t in tracers])
+            with no_grad():  # weights that `fn` captures are constants here
+                results = value_and_grad(self._forward_pass, arguments.argnums)(*args)
+            return leaves(results)
+
+        self._fn = fn
+        self.program: Program = self.run(both_passes, arguments.arrays)
+
+    def _forward_pass(self, *args: Any) -> Any:
+        result = self._fn(*args)
+        self._in_forward = False
+        for frame in self._frames:  # a finished frame still holds its last assignments
+            self._read_names(frame)
+            if not frame.f_code.co_filename.startswith(_LIBRARY):
+                self.surroundings += _surroundings(frame)
+        self._frames.clear()
+        return result
+
+    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        if op is OPS["mean"] and isinstance(values[0], Tracer):  # NumPy has a word for it
+            return self.note(op, values, settings)
+        out = super().forward(op, values, settings)
+        if len(values) == 1 and isinstance(out, Tracer) and isinstance(values[0], Tracer):
+            is_composite = out.symbol.op is not op and out is not values[0]
+            if is_composite and not self._in_forward:
+                self.notes.calls[out.symbol] = (op.name, values[0].symbol)
+        return out
+
+    def note(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        out = super().note(op, values, settings)
+        if self._leader is None:
+            self.notes.sites[self.steps[-1]] = self._rule_site or Site.here()
+            for frame in reversed(list(self._running_frames())):
+                self._frames[frame] = None
+                self._read_names(frame)
+        return self._tracer(out.symbol, out.example) if isinstance(out, Tracer) else out
+
+    def backward(
+        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
+    ) -> Value:
+        if not self._in_forward:
+            self._rule_site = node.site
+            if not isinstance(grad, Tracer):  # traced, the 1 / n of a mean stays a division
+                grad = self._tracer(Var.of(grad), np.asarray(grad))
+            if isinstance(out, Tracer):
+                self.notes.gradients.append((grad.symbol, out.symbol))
+        return super().backward(node, position, grad, out, values)
+
+    def branch(self, condition: Tracer) -> bool:
+        """Decide an `if`, and note a check that later values decide it alike."""
+        earlier = self._leader.decisions[len(self.decisions) :] if self._leader else []
+        taken = earlier[0] if earlier else bool(condition.example)
+        self.decisions.append(taken)
+        OPS["holds"](condition if taken else np.logical_not(condition))
+        self.notes.branches.add(self.steps[-1])
+        return taken
+
+    def _tracer(self, symbol: Var, example: Value) -> Tracer:
+        return _BranchingTracer(self, symbol, example)
+
+    def _running_frames(self) -> Iterator[FrameType]:
+        """The calls in progress within the traced function, innermost first."""
+        frames = []
+        frame: FrameType | None = sys._getframe()
+        while frame and self._in_forward:
+            if frame.f_code is self._forward_pass.__code__:
+                yield from frames
+                return
+            file = frame.f_code.co_filename
+            if not file.startswith(_LIBRARY) or file.startswith(_WELL_NAMED):
+                frames.append(frame)
+            frame = frame.f_back
+
+    def _read_names(self, frame: FrameType) -> None:
+        code = frame.f_code
+        for name, value in frame.f_locals.items():
+            if not isinstance(tracer := plain(value), Tracer) or not name.strip("_"):
+                continue
+            if not code.co_filename.startswith(_LIBRARY):
+                self.notes.names.setdefault(tracer.symbol, name)
+            elif name not in code.co_varnames[: code.co_argcount]:
+                self.notes.hints[tracer.symbol] = name
+
+
+def _surroundings(frame: FrameType) -> list[tuple[str, Any]]:
+    code = frame.f_code
+    used = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+    return list(reachable({**used, **frame.f_locals, "literals": code.co_consts}))

@@ -1,0 +1,187 @@
+"""Stop at the first NaN or infinity, and say where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tinygrad_mlp.engine.backward import conform
+from tinygrad_mlp.engine.dispatch import Array, Settings, Value
+from tinygrad_mlp.engine.graph import Node, Site
+from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
+from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.learn.arrays import dense, plain
+
+_LOGARITHM = (
+    "A logarithm needs a positive input. For np.log(softmax(z)) use tg.log_softmax(z) or "
+    "tg.softmax_cross_entropy, which cannot underflow; otherwise add a small number first."
+)
+_DIVISION = "The divisor is zero or tiny. Add a small number to it, as in x / (y + 1e-8)."
+_REMEDIES = {
+    **dict.fromkeys(("log", "log2", "log10"), _LOGARITHM),
+    **dict.fromkeys(("divide", "reciprocal", "remainder", "floor_divide"), _DIVISION),
+    "log1p": "log1p needs an input above -1. Clip the input first.",
+    "sqrt": "A square root has no value below zero, and an infinite slope at zero. Write "
+    "np.sqrt(x + 1e-12), or use np.linalg.norm or np.std, whose gradient at zero is zero.",
+    "power": "A fractional power needs a positive base, a negative power a base other than zero, "
+    "and a large power can overflow. Keep the base in range.",
+    "exp": "exp overflows above 709 (88 in float32). Subtract the largest input first, or use "
+    "tg.softmax, tg.logsumexp, tg.sigmoid or tg.softplus, which do not overflow.",
+}
+_OVERFLOW = "The numbers grew too large. Lower the learning rate, or scale the inputs."
+_OWN_OP = "Look at what this op's definition does with these values."
+_INHERITED = (
+    "It was not finite on arrival. Look for missing values in the data, or for weights that an "
+    "update blew up (lower the learning rate). If an infinity is meant, as in a mask, use "
+    "detect_anomaly(allow_inf=True)."
+)
+_UNUSED_BRANCH = (
+    "np.where computes its unused branch too, and backward multiplies that branch's slope by "
+    "zero: 0 * inf and 0 * NaN are NaN. Make the input safe as well, as in "
+    "np.where(x > 0, np.sqrt(np.where(x > 0, x, 1)), 0)."
+)
+
+
+class AnomalyError(FloatingPointError):
+    """A NaN or an infinity, with the op's name, the user's line, and "forward" or "backward"."""
+
+    op: str
+    site: Site
+    phase: str
+
+
+@contextmanager
+def detect_anomaly(*, allow_inf: bool = False) -> Iterator[None]:
+    """A block that raises AnomalyError at the first op or rule that gives NaN or infinity.
+
+    With `allow_inf`, only NaN counts: infinities are sometimes meant, as in masked logits.
+
+    >>> x = tg.Tensor([4.0, 0.0], requires_grad=True)
+    >>> try:
+    ...     with tg.detect_anomaly():
+    ...         np.sqrt(x).sum().backward()
+    ... except FloatingPointError as error:
+    ...     error.op, error.phase
+    ('sqrt', 'backward')
+    """
+    with setting(interpreter, _Detector(interpreter.get() or Interpreter(), allow_inf)):
+        yield
+
+
+class _Detector(Interpreter):
+    def __init__(self, outer: Interpreter, allow_inf: bool) -> None:
+        self.outer, self.allow_inf = outer, allow_inf
+        # For each node that backward is about to reach through an np.where, that call's line.
+        self.branch_of: dict[Node, Site] = {}
+
+    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        with self._unwatched():
+            out = self.outer.forward(op, values, settings)
+        place = self._first_bad(out)
+        if place is None:
+            return out
+        site = Site.here()
+        if any(self._first_bad(value) is not None for value in values):
+            remedy = _INHERITED
+        elif "where(" in site.text:
+            remedy = f"If this is the unused branch of the np.where on that line: {_UNUSED_BRANCH}"
+        else:
+            remedy = _remedy(op)
+            if op.name in _REMEDIES:
+                remedy += f" Discarding the result afterwards is no cure. {_UNUSED_BRANCH}"
+        what = f"{op.name} gave {_element(out, place)} in the forward pass"
+        raise _error(what, op, site, "forward", self._inputs(op, values, out, place), remedy)
+
+    def backward(
+        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
+    ) -> Value:
+        with self._unwatched():
+            share = self.outer.backward(node, position, grad, out, values)
+            spread = plain(dense(share))
+            summed = conform(spread, node, position)  # the sum or the cast may overflow too
+        branch = self._branch_behind(node, position)
+        if self._first_bad(summed) is None:
+            return share
+
+        bad = summed if self._first_bad(spread) is None else spread
+        place, grad = self._first_bad(bad) or (), np.asarray(plain(grad))
+        aligned = _is_elementwise(node.op) and np.shape(bad) == grad.shape
+        facts = self._inputs(node.op, node.values, bad, place if aligned else None)
+        facts.append(f"the gradient from above {self._about(grad, bad, place, aligned)}")
+        if self._first_bad(grad) is not None:
+            remedy = f"The gradient from above was not finite already. {_OVERFLOW}"
+        elif branch and aligned and grad[place] == 0:
+            remedy = f"This is the unused branch of the np.where at {branch}. {_UNUSED_BRANCH}"
+        else:
+            remedy = _remedy(node.op)
+        what = (
+            f"The rule for input {position + 1} of {node.op.name} gave {_element(bad, place)} "
+            "in the backward pass"
+        )
+        raise _error(what, node.op, node.site, "backward", facts, remedy)
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """Ops within an op are its own affair, and our error replaces NumPy's warning."""
+        with setting(interpreter, self.outer), np.errstate(all="ignore"):
+            yield
+
+    def _branch_behind(self, node: Node, position: int) -> Site | None:
+        """The np.where that `node` feeds, if any. The input at `position` feeds it too."""
+        branch, source = self.branch_of.get(node), node.inputs[position]._node
+        if position == node.wanted[-1]:
+            self.branch_of.pop(node, None)  # or the block would keep every graph alive
+        if source and (passed_on := node.site if node.op is OPS["where"] else branch):
+            self.branch_of[source] = passed_on
+        return branch
+
+    def _first_bad(self, value: Value) -> tuple[int, ...] | None:
+        if not isinstance(value, np.ndarray | np.generic | float):
+            return None
+        if np.result_type(value).kind != "f":
+            return None
+        bad = np.isnan(value) if self.allow_inf else ~np.isfinite(value)
+        return tuple(map(int, np.unravel_index(bad.argmax(), bad.shape))) if bad.any() else None
+
+    def _inputs(
+        self, op: Op, values: Sequence[Value], result: Value, place: tuple[int, ...] | None
+    ) -> list[str]:
+        aligned = place is not None and _is_elementwise(op)
+        return [
+            f"input {position + 1} {self._about(np.asarray(value), result, place or (), aligned)}"
+            for position, value in enumerate(values)
+        ]
+
+    def _about(self, array: Array, result: Value, place: tuple[int, ...], aligned: bool) -> str:
+        """The element of `array` that is to blame, or failing that its range."""
+        if aligned or array.ndim == 0:
+            element = np.broadcast_to(array, np.shape(result))[place]
+            return f"is {element}{' there' if array.ndim else ''}"
+        if (bad := self._first_bad(array)) is not None:
+            return f"of shape {array.shape} holds {_element(array, bad)}"
+        extent = f"runs from {array.min():.4g} to {array.max():.4g}" if array.size else "is empty"
+        return f"of shape {array.shape} {extent}"
+
+
+def _is_elementwise(op: Op) -> bool:
+    return op is OPS["where"] or (isinstance(op.forward, np.ufunc) and not op.forward.signature)
+
+
+def _remedy(op: Op) -> str:
+    return _REMEDIES.get(op.name, _OVERFLOW) if OPS.get(op.name) is op else _OWN_OP
+
+
+def _element(value: Value, place: tuple[int, ...]) -> str:
+    number = np.asarray(value)[place]
+    return ("NaN" if np.isnan(number) else str(number)) + (f" at {list(place)}" if place else "")
+
+
+def _error(
+    what: str, op: Op, site: Site, phase: str, facts: list[str], remedy: str
+) -> AnomalyError:
+    lines = [f"{what}, at {site}:", f"    {site.text}", *(f"  {fact}" for fact in facts), remedy]
+    error = AnomalyError("\n".join(line for line in lines if line.strip()))
+    error.op, error.site, error.phase = op.name, site, phase
+    return error

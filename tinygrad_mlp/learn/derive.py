@@ -1,0 +1,115 @@
+"""`derive`: the backprop of a function, written out as plain NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.trace import TraceError
+from tinygrad_mlp.engine.dispatch import NotRecordableError
+from tinygrad_mlp.engine.mode import no_grad
+from tinygrad_mlp.engine.transforms import Argnums, value_and_grad
+from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
+from tinygrad_mlp.learn.annotate import AnnotatedTracing
+from tinygrad_mlp.learn.arguments import Arguments, DeriveError
+from tinygrad_mlp.learn.arrays import plain
+from tinygrad_mlp.learn.batch import find_batch
+from tinygrad_mlp.learn.source import Writer
+
+
+class Backprop:
+    """Derived code. `source` is its text; a call runs that text and gives `(value, gradient)`."""
+
+    def __init__(self, source: str, name: str) -> None:
+        self.source, self.name = source, name
+        module: dict[str, Any] = {}
+        exec(compile(source, f"<{name}>", "exec"), module)
+        self._function: Callable[..., tuple[Any, Tree]] = module[name]
+
+    def __call__(self, *args: Tree) -> tuple[Any, Tree]:
+        return self._function(*map_leaves(_as_numpy, args))
+
+    def __repr__(self) -> str:
+        return self.source
+
+
+def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backprop:
+    """Write out `value_and_grad(fn, argnums)` as a function that needs only NumPy.
+
+    `args` are examples. The code takes other values, and other batch sizes if `fn` does. Whatever
+    it cannot take (another shape or dtype, the other side of an `if`) it checks for and refuses.
+
+    >>> def loss(w, x):
+    ...     hidden = np.tanh(x @ w)
+    ...     return hidden.mean()
+    >>> backprop = tg.derive(loss, np.zeros(2), np.ones((5, 2)))
+    >>> "hidden = np.tanh(x @ w)" in backprop.source
+    True
+    >>> backprop(np.zeros(2), np.array([[1.0, 2.0], [3.0, 4.0]]))[1]
+    array([2., 3.])
+    """
+    arguments = Arguments.of(args, argnums)
+    expected = _eager(fn, arguments)  # first, so that a plain mistake gets its usual error
+    trace = _trace(fn, arguments)
+    batch = find_batch(fn, arguments, trace)
+
+    def written() -> Backprop:
+        writer = Writer(fn, arguments, trace, batch)
+        return Backprop(writer.source, writer.name)
+
+    backprop = written()
+    if batch and batch.least == 1:
+        one_row = arguments.resized(batch.members, 1)
+        if not _agrees(backprop, one_row, _eager(fn, one_row)):
+            has_one_row = len(arguments.arrays[min(batch.members)]) == 1
+            batch = None if has_one_row else replace(batch, least=2)
+            backprop = written()
+    if not _agrees(backprop, arguments, expected):
+        raise DeriveError(
+            "The derived code does not reproduce the function on these arguments. The function "
+            "may change from call to call, or treat traced arrays differently from real ones."
+        )
+    return backprop
+
+
+def _trace(fn: Callable[..., Any], arguments: Arguments) -> AnnotatedTracing:
+    try:
+        trace = AnnotatedTracing(fn, arguments)
+        again = AnnotatedTracing(fn, arguments, trace)
+    except (TraceError, NotRecordableError) as error:
+        # The tracer's last advice, to choose another back end, is for those who are training.
+        raise DeriveError(str(error).partition(", or run this code as it is")[0]) from error
+    if trace.program.structure() != again.program.structure():
+        raise DeriveError(
+            "The function does something different each time it is called, as a random draw, a "
+            "counter or Dropout does, and derived code would repeat one call forever. Pass the "
+            "random numbers in as an argument, or call model.eval()."
+        )
+    return trace
+
+
+def _eager(fn: Callable[..., Any], arguments: Arguments) -> Tree:
+    with no_grad(), np.errstate(all="ignore"):
+        return value_and_grad(fn, arguments.argnums)(*arguments.holding(arguments.arrays))
+
+
+def _agrees(backprop: Backprop, arguments: Arguments, expected: Tree) -> bool:
+    try:
+        with np.errstate(all="ignore"):
+            results = backprop(*arguments.holding(arguments.arrays))
+    except (ValueError, IndexError):
+        return False
+    wanted = leaves(expected)
+    largest = max(np.abs(array[np.isfinite(array)]).max(initial=0) for array in wanted)
+    rounding = max(np.finfo(np.result_type(array, 1.0)).eps for array in wanted) ** 0.5
+    return all(
+        got.shape == want.shape and np.allclose(got, want, rounding, rounding * largest, True)
+        for got, want in zip(leaves(results), wanted, strict=True)
+    )
+
+
+def _as_numpy(leaf: Any) -> Any:
+    return np.asarray(plain(leaf)) if hasattr(leaf, "__array__") else leaf

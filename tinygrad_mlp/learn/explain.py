@@ -1,0 +1,111 @@
+"""`explain`: a backward pass, recorded to be read."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.graph import user_frame
+from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.learn.arrays import brief, rms
+from tinygrad_mlp.learn.names import one_line
+from tinygrad_mlp.learn.page import page
+from tinygrad_mlp.learn.recording import Recording
+from tinygrad_mlp.learn.steps import layers_of, steps_of
+
+
+class Walkthrough:
+    """One forward and backward pass. It prints as a table, and in a notebook shows as a page."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._steps = list(steps_of(recording))
+
+    def grad(self, tensor: Tensor) -> Array:
+        """The gradient at any Tensor of the graph, a weight or an intermediate result."""
+        vertex = self._recording.by_identity.get(id(tensor))
+        if vertex is None or vertex.grad is None:
+            raise ValueError(
+                "No gradient reaches this: it needs none, or the loss was not computed from it. "
+                "Pass the very Tensor that went into the loss, made with requires_grad=True."
+            )
+        return np.array(vertex.grad)
+
+    def gradient_sizes(self) -> dict[str, float]:
+        """The root mean square of the gradient of each layer's weights, from first to last."""
+        return {v.name: rms(self.grad(v.origin)) for v in layers_of(self._recording)}
+
+    def to_html(self) -> str:
+        """One page that needs no network."""
+        return page(self._recording, self._steps)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the page to a file, to be opened in a browser."""
+        Path(path).write_text(self.to_html(), encoding="utf-8")
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language, with each value and gradient."""
+        numbers = {vertex: number for number, vertex in enumerate(self._recording.vertices)}
+        lines = ["digraph {", "  node [shape=box];"]
+        for vertex, number in numbers.items():
+            label = [
+                f"{vertex.name} = {vertex.node.op.name}" if vertex.node else vertex.name,
+                f"{vertex.value.shape}: {brief(vertex.value)}",
+                *([] if vertex.grad is None else [f"grad: {brief(vertex.grad)}"]),
+            ]
+            style = "rounded" if vertex.node else "dashed" if vertex.grad is None else "solid"
+            lines.append(f"  n{number} [label={_dot_string(label)}, style={style}];")
+            lines += [f"  n{numbers[source]} -> n{number};" for source in vertex.inputs.values()]
+        return "\n".join([*lines, "}\n"])
+
+    def __repr__(self) -> str:
+        rows = [("step", "pass", "formula", "shape", "result", "line", "")]
+        for number, step in enumerate(self._steps, 1):
+            *earlier, last = step.formula.lines
+            shape, site = str(step.result.shape), one_line(str(step.site or ""))
+            rows += [("", "", line, "", "", "", "") for line in earlier]
+            remarks = "; ".join(step.remarks)
+            rows.append((str(number), step.phase, last, shape, brief(step.result), site, remarks))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _repr_html_(self) -> str:
+        # In a frame of its own, the page shares no styles, names or keys with the notebook.
+        return (
+            f'<iframe title="Forward and backward, step by step" sandbox="allow-scripts" '
+            f'style="width: 100%; height: 700px; border: 0" srcdoc="{html.escape(self.to_html())}">'
+            "</iframe>"
+        )
+
+
+def explain(loss: Tensor) -> Walkthrough:
+    """Record the backward pass from `loss`, a single number. No `.grad` changes.
+
+    >>> x = tg.Tensor(3.0, requires_grad=True)
+    >>> h = x * x
+    >>> walk = tg.explain(h * h + h)
+    >>> walk.grad(h), walk.grad(x)
+    (array(19.), array(114.))
+    """
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
+        raise ValueError(
+            "explain needs a Tensor that depends on something that needs a gradient. Create the "
+            "inputs with tg.Tensor(..., requires_grad=True), and compute outside no_grad()."
+        )
+    if loss.size != 1:
+        raise ValueError(
+            f"explain needs a single number, but this Tensor has shape {loss.shape}. "
+            "Call .sum() or .mean() first."
+        )
+    caller = user_frame()
+    return Walkthrough(Recording(loss, {**caller.f_globals, **caller.f_locals}))
+
+
+def _dot_string(lines: Sequence[str]) -> str:
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(one_line(line).translate(escapes) for line in lines) + '"'

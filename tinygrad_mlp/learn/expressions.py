@@ -1,0 +1,192 @@
+"""One step of a program as a NumPy expression, with no more brackets than it needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.engine.op import Op
+from tinygrad_mlp.learn.sizes import ARANGE, EYE, SCALAR, Varying
+from tinygrad_mlp.ops.indexing import Slot
+
+
+class Binding(IntEnum):
+    """How tightly an expression holds together, loosest first."""
+
+    COMPARISON = auto()
+    BITWISE = auto()
+    SUM = auto()
+    PRODUCT = auto()
+    SIGN = auto()
+    POWER = auto()
+    ATOM = auto()
+
+
+class Code(NamedTuple):
+    text: str
+    binding: Binding = Binding.ATOM
+    operator: str = ""
+
+    def at_least(self, binding: int) -> str:
+        """The text, in brackets unless it holds together this tightly without."""
+        return self.text if self.binding >= binding else f"({self.text})"
+
+
+_OPERATORS = {
+    kind: (symbol, binding)
+    for binding, symbols in {
+        Binding.COMPARISON: {"less": "<", "less_equal": "<=", "equal": "=="}
+        | {"greater": ">", "greater_equal": ">=", "not_equal": "!="},
+        Binding.BITWISE: {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+        Binding.SUM: {"add": "+", "subtract": "-"},
+        Binding.PRODUCT: {"multiply": "*", "divide": "/", "matmul": "@"}
+        | {"floor_divide": "//", "remainder": "%"},
+    }.items()
+    for kind, symbol in symbols.items()
+}
+_METHODS = {"sum", "mean", "max", "min", "any", "all", "argmax", "argmin", "cumsum", "copy"}
+
+
+def numpy_name(op: Op) -> str | None:
+    """How to call `op`'s forward function, if that is one of NumPy's own."""
+    name = getattr(op.forward, "__name__", "")
+    for prefix, module in (("np", np), ("np.linalg", np.linalg)):
+        if vars(module).get(name) is op.forward:
+            return f"{prefix}.{name}"
+    return None
+
+
+def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
+    """The expression for `step`, given the code for the Vars that it uses."""
+    assert step.op is not None
+    args = [_operand(arg, step, code_of) for arg in step.args]
+    if step.kind in _OPERATORS:
+        return _binary(*_OPERATORS[step.kind], *args)
+    if step.op is SCALAR:
+        return Code(f"{literal(step.dtype)}({args[0].text})")
+    if step.op in (ARANGE, EYE):
+        lengths = dict.fromkeys(arg.text for arg in args)
+        usual = int if step.op is ARANGE else float
+        return _call(f"np.{step.op.name}", [*lengths, *_dtype_unless(usual, step)])
+
+    subject, texts = args[0].at_least(Binding.ATOM), [arg.text for arg in args]
+    match step.kind:
+        case "negative":  # -a * b is the same number whichever is done first
+            if args[0].operator in ("*", "/", "@") and not texts[0].startswith("-"):
+                return args[0]._replace(text=f"-{texts[0]}")
+            return Code(f"-{args[0].at_least(Binding.POWER)}", Binding.SIGN)
+        case "power":
+            return Code(f"{subject}**{args[1].at_least(Binding.SIGN)}", Binding.POWER)
+        case "index":
+            return Code(f"{subject}[{subscript(step.settings['key'], texts[1:])}]")
+        case "transpose":
+            return Code(f"{subject}.{_transposition(tuple(step.settings['axes']))}")
+        case "reshape":
+            return _call(f"{subject}.reshape", map(literal, step.settings["shape"] or [()]))
+        case "astype":
+            return _call(f"{subject}.astype", [literal(step.dtype)])
+        case "broadcast_to":
+            return _broadcast(step, texts[0])
+        case "concatenate":
+            return Code(f"np.concatenate([{', '.join(texts)}], axis={step.settings['axis']})")
+    keywords = [
+        f"{key}={literal(value[0] if key == 'axis' and np.shape(value) == (1,) else value)}"
+        for key, value in step.settings.items()
+        if step.kind == "foreign" or not (value is None or value is False)
+    ]
+    if step.kind in _METHODS:
+        return _call(f"{subject}.{step.kind}", keywords)
+    return _call(numpy_name(step.op) or step.op.name, [*texts, *keywords])
+
+
+def literal(value: Any) -> str:
+    """Source that evaluates to `value`: a setting, a number or an array."""
+    if isinstance(value, np.dtype):
+        return f"np.{value.name}"
+    if isinstance(value, np.ndarray | np.generic):
+        numbers, dtype = literal(value.tolist()), literal(value.dtype)
+        if value.size == 0:
+            return f"np.zeros({value.shape}, {dtype})"
+        return f"np.array({numbers}, {dtype})" if value.ndim else f"{dtype}({numbers})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
+    return "..." if value is Ellipsis else repr(value)
+
+
+def subscript(key: tuple[Any, ...], arrays: Iterable[str]) -> str:
+    """What goes between the square brackets for `key`, with `arrays` in its slots."""
+    remaining = iter(arrays)
+
+    def part(entry: Any) -> str:
+        if not isinstance(entry, slice):
+            return next(remaining) if entry is Slot.ARRAY else literal(entry)
+        bounds = ("" if n is None else repr(n) for n in (entry.start, entry.stop, entry.step))
+        return ":".join(bounds).removesuffix(":")
+
+    return ", ".join(map(part, key)) or "()"
+
+
+def zeros(like: Var) -> str:
+    return _call("np.zeros", [literal(like.shape), *_dtype_unless(float, like)]).text
+
+
+def _operand(arg: Any, step: Var, code_of: Callable[[Var], Code]) -> Code:
+    if not isinstance(arg, Var):
+        return _number(arg)
+    # A plain 2.0 will do for np.float32(2.0) where another operand sets the dtype.
+    operands = step.sources[step.kind == "where" :] if step.is_elementwise else []
+    if arg.constant is not None and any(
+        other.constant is None and other.dtype == arg.dtype for other in operands
+    ):
+        return _number(arg.constant.item())
+    return code_of(arg)
+
+
+def _number(number: Any) -> Code:
+    text = literal(number)
+    if isinstance(number, Varying) and text != "n":
+        return Code(text, Binding.SUM if " + " in text or " - " in text else Binding.PRODUCT)
+    return Code(text, Binding.SIGN if text.startswith("-") else Binding.ATOM)
+
+
+def _binary(symbol: str, binding: Binding, left: Code, right: Code) -> Code:
+    # Python needs no brackets in `a @ b * c` or `a & b | c`, but a reader does.
+    chains = left.operator == symbol or {left.operator, symbol} <= {"", "+", "-", "*", "/"}
+    chains = chains and binding > Binding.COMPARISON
+    text = f"{left.at_least(binding + (not chains))} {symbol} {right.at_least(binding + 1)}"
+    return Code(text, binding, symbol)
+
+
+def _call(function: str, arguments: Iterable[str]) -> Code:
+    return Code(f"{function}({', '.join(arguments)})")
+
+
+def _dtype_unless(usual: type, var: Var) -> list[str]:
+    return [] if var.dtype == usual else [f"dtype={literal(var.dtype)}"]
+
+
+def _transposition(axes: tuple[int, ...]) -> str:
+    order = tuple(range(len(axes)))
+    if axes == order[::-1]:
+        return "T"
+    return "mT" if axes == (*order[:-2], *order[:-3:-1]) else f"transpose{axes}"
+
+
+def _broadcast(step: Var, source: str) -> Code:
+    shape, small = literal(step.shape), step.args[0]
+    if small.shape:
+        return _call("np.broadcast_to", [source, shape])
+    if small.constant is not None and small.constant == 1:
+        return _call("np.ones", [shape, *_dtype_unless(float, step)])
+    if small.constant is not None and not any(small.constant.tobytes()):
+        return Code(zeros(step))
+    return _call("np.full", [shape, source])

@@ -1,0 +1,253 @@
+"""Write a traced function out as a module that a person might have written."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.engine.trees import Tree, leaves
+from tinygrad_mlp.learn.annotate import AnnotatedTracing
+from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
+from tinygrad_mlp.learn.arrays import plain
+from tinygrad_mlp.learn.batch import Batch
+from tinygrad_mlp.learn.expressions import Code, express, literal, numpy_name
+from tinygrad_mlp.learn.listing import Line, Listing
+from tinygrad_mlp.learn.names import Namer, identifier, one_line
+from tinygrad_mlp.learn.naming import Naming
+from tinygrad_mlp.learn.sizes import Generalization
+from tinygrad_mlp.learn.tidy import Tidier
+
+MOST_CAPTURED = 10_000  # elements of one array that the function captures
+_WIDTH = 100
+_RESERVED = ("np", "n", "check", "len", "list", "float", "ValueError")
+_CHECK = """def check(arrays, dtype, shapes):
+    for array, shape in zip(arrays, shapes):
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise ValueError(f"Derived for {dtype} {shape}, not {array.dtype} {array.shape}.")"""
+
+
+class Writer:
+    """The `source` of a module, and the `name` of the function in it."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        trace: AnnotatedTracing,
+        batch: Batch | None,
+    ) -> None:
+        self.arguments, self.batch = arguments, batch
+        self.trace = batch.leader if batch else trace
+        general = batch.general if batch else Generalization({0: trace.program})
+        tidier = Tidier()
+        self.program = _with_own_outputs(tidier.run(general.program))
+        self.notes = self.trace.notes.after(general.replacement).after(tidier.replacement)
+        self._refuse_opaque_steps()
+
+        title = getattr(fn, "__name__", "")
+        self.title = identifier(title) if title.isidentifier() else "the function"
+        self.namer = Namer(_RESERVED)
+        self.name = self.namer.fresh(
+            f"{self.title}_backprop" if title.isidentifier() else "backprop"
+        )
+        self.inputs: dict[Var, str] = {}
+        self.parameters = [self.namer.fresh(p) for p in _parameters(fn, len(arguments.template))]
+        opening = [
+            line
+            for name, tree in zip(self.parameters, arguments.template, strict=True)
+            for line in self._unpack(name, tree)
+        ]
+        opening += self._checks()
+        constants = list(self._constants(general.captured))
+        body = textwrap.indent("\n".join([*self._docstring(), *opening, *self._passes()]), "    ")
+        blocks = [
+            "\n".join(["import numpy as np", *constants]),
+            f"def {self.name}({', '.join(self.parameters)}):\n{body}",
+            _CHECK,
+        ]
+        self.source = "\n\n\n".join(blocks) + "\n"
+
+    def _refuse_opaque_steps(self) -> None:
+        for step in self.program.steps:
+            if step.op and step.kind == "foreign" and not numpy_name(step.op):
+                raise DeriveError(
+                    f"The forward function of {step.op.name} ({self.notes.sites.get(step)}) "
+                    "cannot be traced, so it cannot be written out. Write it with NumPy functions "
+                    "that Tensors support."
+                )
+
+    def _docstring(self) -> list[str]:
+        chosen = ", ".join(self.parameters[k] for k in np.atleast_1d(self.arguments.argnums))
+        scope = "for any batch size n" if self.batch else "for these shapes only"
+        if self.batch and (self.batch.least > 1 or self.batch.most):
+            scope = "for the batch sizes n checked below"
+        text = (
+            f'"""The value of {self.title} and its gradient with respect to {chosen}, {scope}."""'
+        )
+        return textwrap.wrap(text, _WIDTH - 4, break_long_words=False)
+
+    def _unpack(self, name: str, tree: Tree) -> Iterator[str]:
+        """Give each array in `tree` a variable, and check that the rest is as it was."""
+        if isinstance(tree, Slot):
+            self.inputs[self.program.inputs[tree.number]] = name
+            if not self.arguments.arrays[tree.number].ndim:
+                yield f"{name} = np.asarray({name})"
+        elif not any(isinstance(leaf, Slot) for leaf in leaves(tree)):
+            differs = f"{name} is not None" if tree is None else f"{name} != {literal(tree)}"
+            yield from _raise_if(differs, f"Derived for {name} = {tree!r}.")
+        else:
+            parts = list(tree.items() if isinstance(tree, dict) else enumerate(tree))
+            names = [self._part_name(name, key, part) for key, part in parts]
+            targets = ", ".join(names) + "," * (len(names) == 1)
+            if isinstance(tree, dict):
+                if not all(type(key) in (str, int) for key in tree):
+                    raise DeriveError(f"The keys of {name} must be strings or whole numbers.")
+                keys = literal(list(tree))
+                yield from _raise_if(f"list({name}) != {keys}", f"Derived for the keys {keys}.")
+            yield f"{targets} = {name}{'.values()' * isinstance(tree, dict)}"
+            for part_name, (_, part) in zip(names, parts, strict=True):
+                yield from self._unpack(part_name, part)
+
+    def _part_name(self, whole: str, key: Any, part: Tree) -> str:
+        wish = key if isinstance(key, str) else f"{whole}_{key}"
+        if isinstance(part, Slot):
+            wish = self.notes.names.get(self.program.inputs[part.number], wish)
+        return self.namer.fresh(identifier(wish))
+
+    def _checks(self) -> Iterator[str]:
+        if batch := self.batch:
+            yield f"n = len({self.inputs[self.program.inputs[min(batch.members)]]})"
+            sizes = f"{batch.least} <= n <= {batch.most}" if batch.most else f"n >= {batch.least}"
+            outside = f"not {sizes}" if batch.most else f"n < {batch.least}"
+            yield from _raise_if(outside, f"Derived for {sizes}.")
+        for dtype in dict.fromkeys(var.dtype for var in self.inputs):
+            group = [var for var in self.inputs if var.dtype == dtype]
+            names = ", ".join(self.inputs[var] for var in group)
+            yield f'check([{names}], "{dtype}", {literal([var.shape for var in group])})'
+
+    def _constants(self, captured: dict[Var, Any]) -> Iterator[str]:
+        used = {source for step in self.program.steps for source in step.sources}
+        for count, var in enumerate(var for var in captured if var in used):
+            wish = next(
+                (name for name, value in self.trace.surroundings if _equal(value, captured[var])),
+                "constant",
+            )
+            if var.size > MOST_CAPTURED:
+                raise DeriveError(
+                    f"The function captures an array of shape {var.shape} ({wish}), and at most "
+                    f"{MOST_CAPTURED:,} elements are written into source. Pass it as an argument."
+                )
+            self.inputs[var] = self.namer.fresh(identifier(wish))
+            if count == 0:
+                yield "\n# Captured by the function, and fixed at the values that they had then."
+            assignment = f"{self.inputs[var]} = {literal(captured[var])}"
+            yield textwrap.fill(
+                assignment,
+                _WIDTH,
+                subsequent_indent="    ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+
+    def _passes(self) -> Iterator[str]:
+        value, *gradients = self.program.outputs
+        chosen = tuple(self.arguments.template[k] for k in np.atleast_1d(self.arguments.argnums))
+        wanted = [self.program.inputs[slot.number] for slot in leaves(chosen)]
+        forward = Program([], self.program.steps, [value]).pruned().steps
+        in_forward = set(forward)
+        backward = [step for step in self.program.steps if step not in in_forward]
+        ordered = Program(self.program.inputs, forward + backward, self.program.outputs)
+        naming = Naming(ordered, self.notes, self.inputs, wanted, in_forward, self.namer)
+        listing = Listing(ordered, self.inputs, naming.deserving, naming.name_for)
+
+        yield from ("", "# Forward")
+        for line in listing.lines:
+            if line.step in in_forward:
+                yield from self._statement(line)
+        yield from ("", "# Backward")
+        cited = None
+        for line in listing.lines:
+            if line.step not in in_forward:
+                site = self.notes.sites.get(line.step, cited)
+                if site and site != cited and site.text:
+                    yield f"# line {site.line}: {one_line(site.text)}"
+                cited = site
+                yield line.text + self._gloss(line.step, listing)
+        codes = iter(listing.code(gradient).text for gradient in gradients)
+        result = _display(chosen[0] if isinstance(self.arguments.argnums, int) else chosen, codes)
+        yield f"return {listing.code(value).text}, {result}"
+
+    def _statement(self, line: Line) -> list[str]:
+        if line.step.kind != "holds":
+            return [line.text]
+        site = self.notes.sites[line.step]
+        if line.step in self.notes.branches:
+            return _raise_if(line.text, f"Derived for the other side of the branch at {site}.")
+        return _raise_if(line.text, f"Invalid labels or weights for the call at {site}.")
+
+    def _gloss(self, step: Var, listing: Listing) -> str:
+        """A comment that puts `softmax(logits)` back where the line spells it out."""
+        glosses: dict[Var, Code] = {}
+
+        def glossed(var: Var) -> Code:
+            if var is not step and (var in listing.names or var.op is None):
+                return listing.code(var)
+            name, arg = self.notes.calls.get(var, ("", None))
+            if arg in listing.names and arg is not None:
+                glosses[var] = Code(f"{identifier(name)}({listing.names[arg]})")
+            return glosses.get(var) or express(var, glossed)
+
+        text = "" if step.kind == "scatter_add" else glossed(step).text
+        return f"  # {text}" if glosses else ""
+
+
+def _with_own_outputs(program: Program) -> Program:
+    """With a copy of each result that would share memory with an input or another result."""
+    steps, outputs, spoken_for = list(program.steps), [], set(program.inputs)
+    for output in program.outputs:
+        base, is_stretched = output, False
+        while base.kind in ("reshape", "transpose", "index", "broadcast_to") and base.args[0].shape:
+            is_stretched |= base.kind == "broadcast_to"
+            base = base.args[0]
+        if base.constant is None and (is_stretched or base in spoken_for):
+            output = Var(output.shape, output.dtype, OPS["copy"], (output,))
+            steps.append(output)
+        spoken_for.add(base)
+        outputs.append(output)
+    return Program(program.inputs, steps, outputs)
+
+
+def _parameters(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        known = inspect.signature(fn).parameters.values()
+        names = [p.name for p in known if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    except (TypeError, ValueError):  # not every callable has a signature
+        names = []
+    return [names[k] if k < len(names) else f"x{k + 1}" for k in range(count)]
+
+
+def _raise_if(condition: str, message: str) -> list[str]:
+    quoted = repr(message)
+    if '"' not in message:
+        quoted = f'"{quoted[1:-1]}"'
+    return [f"if {condition}:", f"    raise ValueError({quoted})"]
+
+
+def _equal(value: Any, array: Any) -> bool:
+    return isinstance(plain(value), np.ndarray) and np.array_equal(plain(value), array)
+
+
+def _display(tree: Tree, codes: Iterator[str]) -> str:
+    """Source for a tree like `tree`, with the next of `codes` at each leaf."""
+    if isinstance(tree, dict):
+        return f"{{{', '.join(f'{key!r}: {_display(part, codes)}' for key, part in tree.items())}}}"
+    if isinstance(tree, list | tuple):
+        parts = ", ".join(_display(part, codes) for part in tree)
+        return f"[{parts}]" if isinstance(tree, list) else f"({parts}{',' * (len(tree) == 1)})"
+    return "None" if tree is None else next(codes)
