@@ -97,7 +97,9 @@ class Optimizer:
             if param._grad is not None and param._requires_grad
         }
         if grads:
-            for tensor, value in list(self.updates(self._clipped(grads), self._rate._value)):
+            # Every value is worked out before any is stored, so an error changes nothing.
+            updates = self.updates(self._clipped(grads), self._rate._value)
+            for tensor, value in [(tensor, _fitted(new, tensor)) for tensor, new in updates]:
                 tensor._replace(value)
 
     def _clipped(self, grads: dict[int, Value]) -> dict[int, Value]:
@@ -150,6 +152,7 @@ class SGD(Optimizer):
 
     def updates(self, grads: dict[int, Value], rate: Value) -> Updates:
         momentum, decay = float(self.momentum), float(self.weight_decay)
+        rounded = rate
         for k, grad in grads.items():
             param = self.params[k]
             weight = param._value
@@ -160,9 +163,9 @@ class SGD(Optimizer):
                 velocity = _flushed(momentum * remembered._value + grad)
                 yield remembered, velocity
                 grad = grad + momentum * velocity if self.nesterov else velocity
-            if rate.dtype != weight.dtype:
-                rate = self._rate._value.astype(weight.dtype)
-            yield param, weight - rate * grad
+            if rounded.dtype != weight.dtype:
+                rounded = rate.astype(weight.dtype)
+            yield param, weight - rounded * grad
 
 
 class Adam(Optimizer):
@@ -248,6 +251,9 @@ class StepDecay:
     every: int = 1
     factor: float = 0.1
 
+    def __post_init__(self) -> None:
+        _checked("every", self.every, zero=False)
+
     def __call__(self, epoch: int) -> float:
         return self.lr * self.factor ** (epoch // self.every)
 
@@ -266,6 +272,14 @@ class CosineDecay:
             return self.lr * (epoch + 1) / (self.warmup + 1)
         progress = min(1, (epoch - self.warmup) / max(1, self.epochs - self.warmup))
         return self.final + (self.lr - self.final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _fitted(value: Value, tensor: Tensor) -> Value:
+    """`value` as `tensor` can hold it. The rate is a float64, which would widen float32 weights."""
+    held = tensor._value
+    if type(value) is np.ndarray and value.dtype == held.dtype and value.shape == held.shape:
+        return value
+    return tensor._like_self(value, "update")
 
 
 def _flushed(average: Value) -> Value:

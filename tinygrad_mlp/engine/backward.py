@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,7 @@ def walk(
     seed: Value,
     only: Container[Tensor] | None = None,
     operands: Callable[[Tensor, Node], tuple[Value, Sequence[Value]]] | None = None,
+    more_seeds: Iterable[tuple[Tensor, Value]] = (),
 ) -> Iterator[tuple[Tensor, Value]]:
     """Yield each Tensor behind `root` with its complete gradient, given `seed` at the root.
 
@@ -42,12 +43,16 @@ def walk(
     Tensor each time.
 
     `only` limits the walk to those Tensors. `operands` can give the rules something other than
-    the recorded arrays: with Tensors in their place, the walk is itself recorded.
+    the recorded arrays: with Tensors in their place, the walk is itself recorded. `more_seeds`
+    are other results with their seeds, to share the one walk.
     """
     tool = interpreter.get()
     waiting = [(root._serial, root)]
     totals: dict[Tensor, Value] = {root: seed}
     patches: dict[Tensor, list[Patch]] = {}
+    for tensor, grad in more_seeds:
+        totals[tensor] = grad
+        heappush(waiting, (tensor._serial, tensor))
 
     while waiting:
         _, tensor = heappop(waiting)

@@ -12,6 +12,7 @@ from tinygrad_mlp.engine.graph import Node, user_frame
 from tinygrad_mlp.engine.mode import interpreter, recording
 from tinygrad_mlp.engine.snapshot import snapshot
 from tinygrad_mlp.engine.tensor import Tensor, wrap
+from tinygrad_mlp.engine.trees import map_leaves
 
 Rule: TypeAlias = Callable[..., Value]
 
@@ -32,11 +33,14 @@ class Op:
         self.name = name
         self.forward = forward
         self.rules = rules
+        self.is_built_in = False  # if so, trusted to change neither its arrays nor its settings
 
     def pull_back(
         self, position: int, grad: Value, out: Value, values: Sequence[Value], settings: Settings
     ) -> Value:
         """Apply the rule for the input at `position`."""
+        if not self.is_built_in:
+            grad, out, *values = map(_read_only, (grad, out, *values))
         return self.rules[position](grad, out, *values, **settings)  # type: ignore[misc]
 
     def __call__(self, *inputs: Any, **settings: Any) -> Any:
@@ -57,22 +61,25 @@ class Op:
                 values[position] = np.asarray(given)
                 writable.append(position)
 
+        recorded = wanted and recording.get()
+        if recorded:
+            for position in writable:
+                if position or self.reads_first_input:
+                    values[position] = snapshot(values[position])
+        if any_tensor and not self.is_built_in:
+            values = [_read_only(value) for value in values]
+            settings = map_leaves(_frozen, settings)
+
         tool = interpreter.get()
         out = tool.forward(self, values, settings) if tool else self.forward(*values, **settings)
         if not any_tensor:
             return out
-        if not isinstance(out, _HAS_SHAPE):
-            out = self._as_array(out)
-        if writable and _may_be_view(out, values):
+        if not (self.is_built_in and isinstance(out, _HAS_SHAPE)):
+            out = self._adopt(out)
+        elif writable and not (recorded and self.reads_first_input) and _may_be_view(out, values):
             out = out.copy()
-        if not wanted or not recording.get() or not self._has_gradient(out):
+        if not recorded or not self._has_gradient(out):
             return wrap(out)
-
-        for position in writable:
-            if isinstance(values[position], np.ndarray) and (position or self.reads_first_input):
-                values[position] = snapshot(values[position])
-        if settings:
-            settings = {key: _frozen(setting) for key, setting in settings.items()}
         caller = user_frame()
         node = Node(self, inputs, wanted, values, settings, out, caller.f_code, caller.f_lasti)
         return wrap(out, node)
@@ -93,13 +100,19 @@ class Op:
             raise NotRecordableError(f"{self.name} gave {out.dtype}; only real numbers will do.")
         return kind == "f"
 
-    def _as_array(self, out: Any) -> Value:
-        if not isinstance(out, int | float | list):
+    def _adopt(self, out: Any) -> Value:
+        """What a forward function returned, as an array that it cannot write to again."""
+        if isinstance(out, Tensor):
+            out._refuse_to_drop_gradient(
+                f"Using a Tensor from outside in the op {self.name}", "Pass it in by position"
+            )
+            out = out._value
+        if not isinstance(out, (*_HAS_SHAPE, int, float, list)):
             raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
-        return np.asarray(out)
+        return out if isinstance(out, NumpyLike) else np.array(out)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if OPS.get(self.name) is self:
+        if self.is_built_in:
             return _built_in_op, (self.name,)
         return super().__reduce_ex__(protocol)
 
@@ -114,7 +127,7 @@ def define_op(name: str, forward: Callable[..., Value], *rules: Rule | None) -> 
     as `rule(grad, out, *inputs, **settings)`, where `grad` is the gradient at the output and
     `settings` are the keyword arguments of the call. It returns the gradient at its own input,
     and may leave broadcasting for the engine to undo. A rule written in plain NumPy also works
-    on Tensors, which gives derivatives of every order.
+    on Tensors, which gives derivatives of every order. Neither function may write to its arrays.
 
     >>> cube = tg.define_op("cube", lambda x: x**3, lambda grad, out, x: grad * 3 * x**2)
     >>> tg.grad(tg.grad(cube))(2.0)
@@ -130,6 +143,7 @@ def define_op(name: str, forward: Callable[..., Value], *rules: Rule | None) -> 
 def built_in(op: Op) -> Op:
     """Enter `op` in the registry, where pickle and the table of generic tests look for it."""
     OPS[op.name] = op
+    op.is_built_in = True
     return op
 
 
@@ -144,7 +158,13 @@ def _may_be_view(out: Value, values: Sequence[Value]) -> bool:
 def _frozen(setting: Any) -> Any:
     if isinstance(setting, Tensor):
         setting._refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
-        return setting.detach()
-    if isinstance(setting, np.ndarray):
-        return snapshot(setting)
-    return setting.copy() if isinstance(setting, list | dict) else setting
+        setting = setting._value
+    return _read_only(snapshot(setting))
+
+
+def _read_only(value: Value) -> Value:
+    """Other nodes share this array, so `grad *= 2` in a user's rule must fail, not reach them."""
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value = value.view()
+        value.flags.writeable = False
+    return value

@@ -4,7 +4,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.dispatch import Array, Value
 
 _CHEAPER_TO_COPY = 1024  # bytes
 
@@ -12,9 +12,11 @@ _CHEAPER_TO_COPY = 1024  # bytes
 _latest: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
-def snapshot(array: Array) -> Array:
+def snapshot(array: Value) -> Value:
     """A copy that nobody will write to. An array that has not changed is copied only once."""
-    if array.nbytes <= _CHEAPER_TO_COPY:
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.nbytes <= _CHEAPER_TO_COPY or array.dtype.hasobject:
         return array.copy()
     copy = _latest.get(id(array))
     if copy is None or not _same_bits(copy, array):

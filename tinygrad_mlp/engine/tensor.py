@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,8 @@ class Tensor(NumpyLike):
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
+    __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         self._refuse_to_drop_gradient(
@@ -180,7 +183,7 @@ class Tensor(NumpyLike):
         return int(self.item())
 
     def __index__(self) -> int:
-        return self._value.__index__()  # type: ignore[no-any-return]
+        return index(self._value)
 
     def __bool__(self) -> bool:
         return bool(self._value)
@@ -202,10 +205,20 @@ class Tensor(NumpyLike):
         return f"Tensor({', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles are leaves: they take the values, and leave the graph behind."""
+        """A pickle is a leaf: it takes the values, and leaves the graph behind."""
         requires_grad = self._requires_grad and self._node is None
         arguments = (self.numpy(), requires_grad, None, self.name)
         return type(self), arguments, (None, {"grad": self._grad})
+
+    def __deepcopy__(self, memo: object = None) -> Tensor:
+        """A leaf's copy is a new leaf. Any other copy stays in the graph, as `t.copy()` does."""
+        if self._node is not None:
+            return self.copy()  # type: ignore[no-any-return]
+        leaf = Tensor.__new__(type(self), self._value, self._requires_grad, name=self.name)
+        leaf.grad = self._grad
+        return leaf
+
+    __copy__ = __deepcopy__
 
     def _replace(self, value: Value, writer: object = None) -> None:
         """Hold `value` from now on. The old array is left as it is, for graphs that share it."""

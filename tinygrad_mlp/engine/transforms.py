@@ -58,7 +58,7 @@ def vjp(fn: Callable[..., Tree], *args: Tree) -> tuple[Tree, Callable[[Tree], tu
     tape = _Tape(lambda args: fn(*args), args)
 
     def pull_back(cotangent: Tree) -> tuple[Tree, ...]:
-        seeds = _matching(tape.result, cotangent, "cotangent")
+        seeds = _matching(tape.result, cotangent)
         return tuple(rebuild(args, tape.pull(dict(enumerate(seeds)))))
 
     return tape.value(), pull_back
@@ -127,15 +127,17 @@ class _Tape:
     def pull(self, seeds: dict[int, Value]) -> list[Value]:
         """The gradient of each input, given the gradients of some outputs."""
         nested = self.nested or any(_is_live(seed) for seed in seeds.values())
-        totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
+        roots: dict[Tensor, Value] = {}
         for k, seed in seeds.items():
-            if self.outputs[k] not in self.between:
-                continue
-            seed = seed if nested or not isinstance(seed, Tensor) else seed._value
+            if (out := self.outputs[k]) in self.between:
+                seed = seed if nested or not isinstance(seed, Tensor) else seed._value
+                roots[out] = roots[out] + seed if out in roots else seed
+        totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
+        if roots:
             operands = _connected_operands if self.nested else None
-            for tensor, share in walk(self.outputs[k], seed, self.between, operands):
+            for tensor, total in walk(*roots.popitem(), self.between, operands, roots.items()):
                 if tensor in totals:
-                    totals[tensor] = share if totals[tensor] is None else totals[tensor] + share
+                    totals[tensor] = total
         grads = [np.zeros(x.shape, x.dtype) if g is None else g for x, g in totals.items()]
         return [_as_output(g) if nested else _release(g) for g in grads]
 
@@ -201,8 +203,8 @@ def _select(
     fn: Callable[..., Any], argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[[Tree], Tree], Tree]:
     """`fn` as a function of the chosen arguments alone, and those arguments."""
-    single = isinstance(argnums, int)
-    asked = [argnums] if isinstance(argnums, int) else list(argnums)
+    single = np.ndim(argnums) == 0
+    asked = np.ravel(argnums).tolist()
     positions = [k % len(args) for k in asked if -len(args) <= k < len(args)]
     if len(set(positions)) != len(asked):
         raise ValueError(
@@ -217,12 +219,13 @@ def _select(
     return of_chosen, args[positions[0]] if single else tuple(args[k] for k in positions)
 
 
-def _matching(outputs: Tree, tree: Tree, role: str) -> list[Value]:
+def _matching(outputs: Tree, tree: Tree) -> list[Value]:
+    role = "tangent or cotangent"  # what `jvp` is given ends up as a cotangent
     seeds = []
     for out, leaf in zip(leaves(outputs), leaves_like(outputs, tree, role), strict=True):
         seed = as_value(leaf)
         if seed.shape != out.shape:
-            raise ValueError(f"A tangent or {role} must have shape {out.shape}, not {seed.shape}.")
+            raise ValueError(f"A {role} must have shape {out.shape}, not {seed.shape}.")
         seeds.append(seed.astype(out.dtype))
     return seeds
 

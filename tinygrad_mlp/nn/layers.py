@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.dispatch import Value, as_value
+from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
 from tinygrad_mlp.nn.module import Module
@@ -41,6 +41,8 @@ class Dense(Module):
         if init is None:
             init = he if self.activation in (relu, leaky_relu, gelu, silu) else glorot
         values = _named(init, INITIALIZERS, "init")(np.random.default_rng(seed), shape)
+        if np.shape(values) != shape:
+            raise ValueError(f"init must return weights of shape {shape}, not {np.shape(values)}.")
         self.weight = _weight(values, dtype)
         self.bias = _weight(np.zeros(outputs), dtype) if bias else None
 
@@ -137,8 +139,10 @@ class Sequential(Module):
             x = layer(x)
         return x
 
-    def __getitem__(self, position: int) -> Any:
-        return self.layers[position]
+    def __getitem__(self, position: int | slice) -> Any:
+        """A layer, or for a slice, a Sequential that shares those layers."""
+        chosen = self.layers[position]
+        return Sequential(chosen) if isinstance(position, slice) else chosen
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.layers)
@@ -146,13 +150,9 @@ class Sequential(Module):
     def __len__(self) -> int:
         return len(self.layers)
 
-    def describe(self) -> str:
-        functions = [
-            f"layers.{position}: {_name(layer)}"
-            for position, layer in enumerate(self.layers)
-            if not isinstance(layer, Module)
-        ]
-        return type(self).__name__ + (f" ({', '.join(functions)})" if functions else "")
+    def _listed(self) -> dict[str, Module | str]:
+        layers = {f"layers.{k}": _name(layer) for k, layer in enumerate(self.layers)}
+        return {**layers, **super()._listed()}
 
 
 class MLP(Sequential):
@@ -231,8 +231,7 @@ def _input_for(weight: Tensor, x: Any, layer: Module) -> Value:
     """`x` checked against the layer's width. Data takes the weights' dtype; a Tensor is kept."""
     held = weight._value
     if not isinstance(x, Tensor) or x._value.dtype.kind != "f":
-        x = as_value(x)
-        x = x if x.dtype == held.dtype else x.astype(held.dtype)
+        x = as_float(x, held.dtype)
     if x.shape[-1:] != held.shape[:1]:
         raise ValueError(
             f"{layer.describe()} takes rows of {len(held)} features, but its input has shape "

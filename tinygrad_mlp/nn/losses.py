@@ -43,8 +43,7 @@ def softmax_cross_entropy(
     1000.0
     """
     logits = _logits(logits, softmax_op)
-    labels = as_value(labels)
-    given = _class_targets(logits, labels)
+    given = _class_targets(logits, as_value(labels))
     classes = logits.shape[-1]
     targets = _smoothed(given, label_smoothing, classes)
     shares = None
@@ -52,7 +51,7 @@ def softmax_cross_entropy(
         weights = class_weights(class_weight, classes).astype(logits.dtype)
         targets, shares = targets * weights, (given * weights).sum(axis=-1)
 
-    if isinstance(labels, Tensor) and labels.requires_grad:
+    if isinstance(targets, Tensor) and targets.requires_grad:
         losses = surprise(log_softmax(logits), targets)
     elif class_weight is None:
         losses = cross_entropy(logits, targets)
@@ -125,6 +124,8 @@ LOSSES = (softmax_cross_entropy, sigmoid_cross_entropy, mse, mae, huber)
 
 def class_weights(class_weight: Any, classes: int) -> Value:
     """One weight per class, from a sequence, or from a dict in which the default is 1."""
+    if isinstance(class_weight, str):
+        raise ValueError(f"class_weight is a weight per class, or a dict, not {class_weight!r}.")
     if isinstance(class_weight, Mapping):
         if unknown := [label for label in class_weight if label not in range(classes)]:
             raise ValueError(f"class_weight names {unknown}; the classes are 0 to {classes - 1}.")
@@ -161,7 +162,7 @@ def _class_targets(logits: Value, labels: Value) -> Value:
     if labels.shape != shape:
         numbers = labels if labels.ndim < len(shape) else labels.reshape(shape[:-1])
         return class_mask(numbers, shape[-1]).astype(logits.dtype)
-    rows = labels.astype(logits.dtype)
+    rows = as_float(labels, logits.dtype)
     sums = rows.sum(axis=-1, keepdims=True)
     if not holds(np.all((rows >= 0) & (abs(sums - 1) <= _SUM_TOLERANCE))):
         raise ValueError(
@@ -179,9 +180,8 @@ def _smoothed(targets: Value, smoothing: float, classes: int) -> Value:
 
 def _paired(outputs: Any, targets: Any) -> tuple[Value, Value]:
     """Outputs and targets of one shape. Broadcasting would compare every row with every other."""
-    outputs, targets = as_float(outputs), as_value(targets)
-    if targets.dtype != outputs.dtype:
-        targets = targets.astype(outputs.dtype)
+    outputs = as_float(outputs)
+    targets = as_float(targets, outputs.dtype)
     if outputs.shape == (*targets.shape, 1):
         outputs = outputs.reshape(targets.shape)
     elif targets.shape == (*outputs.shape, 1):

@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import recording
 from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.trees import leaves_with_paths
 from tinygrad_mlp.nn.data import as_numbers, require_finite
 from tinygrad_mlp.ops.softmax import softmax
 
@@ -159,20 +160,28 @@ class Module:
         return type(self).__name__
 
     def __repr__(self) -> str:
-        lines = [self.describe()]
-        inside: list[str] = []  # the names of the modules that enclose the current part
-        for name, part in self._parts():
-            if isinstance(part, Module):
-                inside = [outer for outer in inside if name.startswith(outer + ".")]
-                short = name.removeprefix(inside[-1] + ".") if inside else name
-                inside.append(name)
-                lines.append(indent(f"{short}: {part.describe()}", "  " * len(inside)))
+        lines = self._outline(set()).splitlines()
         weights = self.parameters()
         if len(lines) > 1:
             frozen = sum(weight.size for weight in weights if not weight.requires_grad)
             count = f"{sum(weight.size for weight in weights):,} parameters"
             lines.append(count + (f", {frozen:,} of them frozen" if frozen else ""))
         return "\n".join(lines)
+
+    def _outline(self, shown: set[int]) -> str:
+        if id(self) in shown:
+            return f"{self.describe()}, shared"
+        shown.add(id(self))
+        lines = [self.describe()]
+        for name, part in self._listed().items():
+            text = part._outline(shown) if isinstance(part, Module) else part
+            lines.append(indent(f"{name}: {text}", "  "))
+        return "\n".join(lines)
+
+    def _listed(self) -> dict[str, Module | str]:
+        """What a summary shows directly under this module."""
+        parts = leaves_with_paths(vars(self))
+        return {".".join(map(str, path)): part for path, part in parts if isinstance(part, Module)}
 
 
 def _entries(part: Any) -> Any:

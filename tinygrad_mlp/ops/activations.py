@@ -11,10 +11,15 @@ from tinygrad_mlp.ops.define import op, ufunc_op
 from tinygrad_mlp.ops.normal import FAR, normal_cdf, normal_density
 
 
-def as_float(x: Any) -> Value:
-    """`x` as an array or Tensor of floats."""
+def as_float(x: Any, dtype: np.dtype[Any] | None = None) -> Value:
+    """`x` as an array or Tensor of floats: of `dtype`, if that is given."""
     x = as_value(x)
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
+    held = x.dtype
+    if held.kind == "f" and (dtype is None or held == dtype):
+        return x
+    if held.kind not in "fbiuO":  # astype would parse text and drop imaginary parts
+        raise TypeError(f"Expected real numbers, not {held} values. Convert the data.")
+    return x.astype(np.float64 if dtype is None else dtype)
 
 
 def _sigmoid(x: Value) -> Value:

@@ -46,11 +46,13 @@ def _power_base_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
     # x**0 is constant, but the formula y * x**(y - 1) would make it 0 * inf at x = 0.
     if isinstance(y, int | float):
         return grad * y * (x if y == 2 else x ** (y - 1)) if y else np.zeros_like(grad)
-    return grad * y * x ** np.where((x == 0) & (y == 0), 1, y - 1.0)
+    y = y.astype(out.dtype)
+    return grad * y * x ** np.where((x == 0) & (y == 0), 1, y - 1)
 
 
 def _power_exponent_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
-    return grad * out * np.log(np.where(x == 0, 1, x))  # 0**y is 0 for every positive y
+    base = np.where(x == 0, 1, x)  # 0**y is 0 for every positive y
+    return grad * out * np.log(base.astype(out.dtype))  # the log of an int8 would be a float16
 
 
 power = ufunc_op(np.power, _power_base_rule, _power_exponent_rule)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import accumulate
-from operator import getitem
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,25 +85,31 @@ scatter_add = built_in(
 )
 
 
-@implements(getitem)
+@implements(operator.getitem)
 def _getitem(x: Value, key: Any) -> Value:
     parts: list[Any] = []
     arrays = []
     for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, slice):
             bounds = (part.start, part.stop, part.step)
-            parts.append(slice(*(None if n is None else n.__index__() for n in bounds)))
+            parts.append(slice(*(None if n is None else operator.index(n) for n in bounds)))
         elif part is None or part is Ellipsis or isinstance(part, int):
             parts.append(part)
         elif isinstance(part, np.integer):
             parts.append(int(part))
         else:
-            array = np.zeros(0, int) if isinstance(part, list) and not part else as_value(part)
-            if array.dtype.kind not in "biu":
-                raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
             parts.append(Slot.ARRAY)
-            arrays.append(array)
+            arrays.append(_index_array(part))
     return index(x, *arrays, key=tuple(parts))
+
+
+def _index_array(indices: Any) -> Value:
+    array = as_value(indices)
+    if array.size == 0 and isinstance(indices, list | tuple | range):
+        return array.astype(int)  # NumPy would take an empty list for floats
+    if array.dtype.kind not in "biu":
+        raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
+    return array
 
 
 def _flat_unless(axis: int | None, a: Value) -> tuple[Value, int]:
@@ -114,7 +120,7 @@ def _flat_unless(axis: int | None, a: Value) -> tuple[Value, int]:
 @implements(np.take)
 def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
     a, axis = _flat_unless(axis, a)
-    indices = as_value(indices)
+    indices = _index_array(indices)
     is_mask = indices.dtype == bool  # to `take` these are the numbers 0 and 1
     return _getitem(a, along(axis, indices.astype(int) if is_mask else indices))
 
@@ -161,6 +167,8 @@ _splitter(np.array_split)
 @implements(np.diff)
 def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
     axis = normalize_axis_index(axis, a.ndim)
+    if n < 0:
+        raise ValueError(f"The order of diff must not be negative, as {n} is.")
     for _ in range(n):
         a = a[along(axis, slice(1, None))] - a[along(axis, slice(-1))]
     return a

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ concatenate = built_in(
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:
-    return tuple(map(int, shape)) if np.iterable(shape) else (int(shape),)
+    return tuple(map(index, shape)) if np.iterable(shape) else (index(shape),)
 
 
 @implements(np.reshape)
