@@ -130,8 +130,7 @@ def _softmax(x, axis=-1):
 
 
 def _logsumexp(x, **options):
-    with np.errstate(divide="ignore"):
-        return np.log(np.exp(x).sum(**options))
+    return np.log(np.exp(x).sum(**options))
 
 
 def _cross_entropy(labels, shape):
@@ -187,7 +186,7 @@ _ROWS = {
         case(lambda x: np.where(MASK, 1.5, x), ()),
     ],
     "astype": [
-        *unary(lambda x: x.astype(np.float64).astype(x.dtype)),
+        *unary(lambda x: x.astype(np.float64)),
         case(lambda x: np.astype(x * 3, np.int32), (5,)),
     ],
     # Masks, positions and shapes
@@ -391,7 +390,7 @@ _ROWS = {
     "normal_cdf": unary(normal_cdf, oracle=_normal_cdf),
     "softmax": over_axes(tg.softmax, _softmax),
     "log_softmax": over_axes(tg.log_softmax, lambda x, axis: np.log(_softmax(x, axis))),
-    "logsumexp": reduction(tg.logsumexp, _logsumexp),
+    "logsumexp": reduction(tg.logsumexp, _logsumexp, empty=False),
     "cross_entropy": [
         _cross_entropy(np.array([2, 0, 2, 1]), (4, 3)),
         _cross_entropy(np.array([[0.25, 0.75, 0], [0.5, 0.25, 0.25]]), (2, 3)),

@@ -1,0 +1,43 @@
+"""Every row of the op table gives eager's values and derivatives when compiled."""
+
+import numpy as np
+import pytest
+from op_table import TABLE
+
+import tinygrad_mlp as tg
+from tinygrad_mlp.compiler.executable import compile_function
+
+ROUNDING = {np.float64: 1e-12, np.float32: 2e-5}
+ROWS = {name: [case for case in cases if case.traceable] for name, cases in TABLE.items()}
+
+
+def value_and_gradients(case, arrays):
+    value, pull_back = tg.vjp(case.fn, *arrays)
+    if value.dtype.kind != "f":
+        return [value]
+    return [value, *pull_back(np.cos(value))]
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+@pytest.mark.parametrize("name", [name for name, cases in ROWS.items() if cases])
+def test_compiled_equals_eager_on_new_inputs(name, backend):
+    calls = [(case, dtype) for case in ROWS[name] for dtype in ROUNDING]
+
+    def inputs(seed):
+        return [array for case, dtype in calls for array in case.inputs(seed, dtype)]
+
+    def results(*arrays):
+        remaining = iter(arrays)
+        for case, dtype in calls:
+            for result in value_and_gradients(case, [next(remaining) for _ in case.shapes]):
+                yield case, dtype, result
+
+    # One program for the whole row, since starting a native compile costs more than a case does.
+    compiled = compile_function(lambda *xs: [r for *_, r in results(*xs)], inputs(0), backend)
+    for seed in (1, 2):
+        arrays = inputs(seed)
+        for actual, (case, dtype, eager) in zip(compiled(*arrays), results(*arrays), strict=True):
+            tolerance = ROUNDING[dtype]
+            np.testing.assert_allclose(
+                actual, eager, tolerance, tolerance, err_msg=case.id, strict=True
+            )
