@@ -1,0 +1,194 @@
+"""What the classifier and the regressor share: their settings, and the way from those to `fit`."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.nn.layers import MLP, Activation, Dense, Sequential
+from tinygrad_mlp.ops.activations import ACTIVATIONS
+from tinygrad_mlp.optim import AdamW
+from tinygrad_mlp.train.fit import fit
+from tinygrad_mlp.train.step import BACKENDS, Loss
+
+_FLOATS = [np.float64, np.float32]  # float32 stays as it is; anything else becomes float64
+_COUNT = Interval(Integral, 1, None, closed="left")
+_NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
+
+
+class Problem(NamedTuple):
+    """What a subclass makes of `y`: the arguments of `fit` that depend on the kind of target."""
+
+    targets: Array
+    weights: Array | None
+    outputs: int
+    loss: Loss
+    metric: str
+
+
+# scikit-learn wants an __init__ that only stores its arguments, which is what a dataclass writes.
+@dataclass(repr=False, eq=False)
+class BaseMLP(BaseEstimator):  # type: ignore[misc]
+    """A subclass supplies `_problem`, and reads its predictions off `_outputs`."""
+
+    hidden_layer_sizes: int | Sequence[int] = (100,)
+    activation: Activation = "relu"
+    _: KW_ONLY
+    dropout: float = 0.0
+    weight_decay: float = 0.1
+    learning_rate_init: float = 0.005
+    batch_size: int | str | None = "auto"
+    max_iter: int = 200
+    tol: float = 1e-3
+    n_iter_no_change: int = 10
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    shuffle: bool = True
+    random_state: int | np.random.RandomState | None = None
+    warm_start: bool = False
+    verbose: bool = False
+    backend: str = "auto"
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "hidden_layer_sizes": ["array-like", _COUNT],
+        "activation": [StrOptions({*ACTIVATIONS, "identity", "logistic"}), callable],
+        "dropout": [Interval(Real, 0, 1, closed="left")],
+        "weight_decay": [_NOT_NEGATIVE],
+        "learning_rate_init": [Interval(Real, 0, None, closed="neither")],
+        "batch_size": [StrOptions({"auto"}), _COUNT, None],
+        "max_iter": [_COUNT],
+        "tol": [_NOT_NEGATIVE],
+        "n_iter_no_change": [_COUNT],
+        "early_stopping": ["boolean"],
+        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+        "shuffle": ["boolean"],
+        "random_state": ["random_state"],
+        "warm_start": ["boolean"],
+        "verbose": ["verbose"],
+        "backend": [StrOptions(set(BACKENDS))],
+    }
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
+        """Train until the loss stops improving, or for `max_iter` epochs."""
+        self._learn(X, y, sample_weight, is_partial=False)
+        if not self.history_.stopped_early:
+            warnings.warn(
+                f"Training reached max_iter={self.max_iter} before the loss settled. Raise "
+                "max_iter or, if the model is overfitting, set early_stopping=True.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    @property
+    def coefs_(self) -> list[Array]:
+        """A copy of each layer's weights, shaped (inputs, outputs)."""
+        return [layer.weight.numpy() for layer in self._dense_layers()]
+
+    @property
+    def intercepts_(self) -> list[Array]:
+        """A copy of each layer's biases."""
+        return [layer.bias.numpy() for layer in self._dense_layers()]
+
+    def _dense_layers(self) -> list[Any]:
+        check_is_fitted(self)
+        return [layer for layer in self.model_ if isinstance(layer, Dense)]
+
+    def _problem(self, y: Array, weights: Array | None, is_new: bool, **options: Any) -> Problem:
+        """Encode `y`. If `is_new`, first learn how: the classes, or the targets' scale."""
+        raise NotImplementedError
+
+    def _predictor(self, network: MLP) -> Sequential:
+        """The model to predict with, given the one that was trained."""
+        return network
+
+    def _outputs(self, x: Any) -> Array:
+        check_is_fitted(self)
+        return self.model_.predict_raw(validate_data(self, x, reset=False, dtype=_FLOATS))
+
+    def _learn(self, x: Any, y: Any, weights: Any, is_partial: bool, **options: Any) -> Self:
+        self._validate_params()
+        is_new = not (hasattr(self, "model_") and (is_partial or self.warm_start))
+        with self._all_or_nothing():
+            x, y = validate_data(
+                self, x, y, reset=is_new, dtype=_FLOATS, order="C", multi_output=True
+            )
+            y = y.toarray() if hasattr(y, "toarray") else y
+            if weights is not None:
+                weights = _check_sample_weight(weights, x, ensure_non_negative=True)
+            problem = self._problem(y, weights, is_new, **options)
+            if is_new:
+                self._start(x, problem.outputs)
+            elif self._architecture() != self._built_as:
+                raise ValueError(
+                    "hidden_layer_sizes, activation and dropout cannot change while training "
+                    "continues. To start afresh, call fit with warm_start=False."
+                )
+            self._train(x, problem, is_partial)
+        return self
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """A fit that fails must not leave, say, new classes beside the old network."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _architecture(self) -> tuple[list[int], Activation, float]:
+        activation = "sigmoid" if self.activation == "logistic" else self.activation
+        return np.ravel(self.hidden_layer_sizes).tolist(), activation, self.dropout
+
+    def _start(self, x: Array, outputs: int) -> None:
+        hidden, activation, dropout = self._built_as = self._architecture()
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        # He's larger weights suit deep stacks. With a few layers, Glorot's generalize better.
+        self._network = MLP(
+            [x.shape[1], *hidden, outputs],
+            activation,
+            seed,
+            x.dtype,
+            init="glorot",
+            dropout=dropout,
+        )
+        self._optimizer = AdamW(self._network.parameters())
+        self._optimizer.shuffle_seed = seed
+        self.loss_curve_: list[float] = []
+
+    def _train(self, x: Array, problem: Problem, is_partial: bool) -> None:
+        self._optimizer.lr = self.learning_rate_init
+        self._optimizer.weight_decay = float(self.weight_decay)
+        validates = self.early_stopping and not is_partial
+        self.history_ = fit(
+            self._network,
+            x,
+            problem.targets,
+            problem.loss,
+            self._optimizer,
+            epochs=1 if is_partial else self.max_iter,
+            batch_size=200 if isinstance(self.batch_size, str) else self.batch_size,
+            shuffle=self.shuffle,
+            backend=self.backend,
+            progress=bool(self.verbose),
+            validation_fraction=self.validation_fraction if validates else None,
+            metrics=[problem.metric] if validates else [],
+            patience=None if is_partial else self.n_iter_no_change,
+            min_delta=self.tol,
+            sample_weight=problem.weights,
+        )
+        self.model_: Sequential = self._predictor(self._network)
+        self.loss_curve_ += self.history_.loss
+        self.loss_, self.n_iter_ = self.loss_curve_[-1], len(self.history_.loss)
+        self.validation_scores_ = self.history_.curves.get(f"val_{problem.metric}")

@@ -1,0 +1,131 @@
+"""The estimator that predicts labels."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils import column_or_1d, compute_class_weight
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
+
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.estimators.base import BaseMLP, Problem
+from tinygrad_mlp.nn.losses import sigmoid_cross_entropy, softmax_cross_entropy
+from tinygrad_mlp.ops.activations import sigmoid, softplus
+from tinygrad_mlp.ops.softmax import log_softmax, softmax
+from tinygrad_mlp.train.step import Loss
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
+    """A multi-layer perceptron that predicts labels, trained with AdamW. Scale its inputs.
+
+    `y` is one label per row, of any type, or a table of 0 and 1 with a column per label.
+
+    hidden_layer_sizes: the width of each hidden layer.
+    activation: the name of one of the library's, "identity", "logistic", or a function.
+    loss: "log_loss", or a function of the logits and the labels' positions in `classes_`.
+    class_weight: "balanced", or a dict from label to weight.
+    dropout: the share of the hidden units that each step silences.
+    weight_decay, learning_rate_init: AdamW's `weight_decay` and `lr`.
+    batch_size: rows per step: 200 for "auto", and all for None.
+    max_iter, tol, n_iter_no_change: training ends after `max_iter` epochs, or once the loss has
+        failed to improve by `tol` in `n_iter_no_change` epochs running. The best epoch is kept.
+    early_stopping: judge that by the loss on a held-out `validation_fraction` of the rows.
+    shuffle, random_state: whether to reorder the rows each epoch; the seed of all randomness.
+    warm_start: whether `fit` continues from the last fit.
+    verbose, backend: whether to show a progress bar; the back end, as in `tg.fit`.
+
+    Fitting sets `classes_`, `model_` (a tg.Module), `history_` (the last call's History),
+    `loss_curve_`, `loss_`, `n_iter_`, `validation_scores_`, `coefs_` and `intercepts_`.
+
+    >>> from tinygrad_mlp.estimators import MLPClassifier
+    >>> x, y = tg.datasets.xor()
+    >>> MLPClassifier(random_state=0).fit(x, np.array(["same", "different"])[y]).predict([[0, 1]])
+    array(['different'], dtype='<U9')
+    """
+
+    loss: str | Loss = "log_loss"
+    class_weight: str | dict[Any, float] | None = None
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = BaseMLP._parameter_constraints | {
+        "loss": [StrOptions({"log_loss"}), callable],
+        "class_weight": [StrOptions({"balanced"}), dict, None],
+    }
+
+    def partial_fit(
+        self,
+        X: Any,  # noqa: N803
+        y: Any,
+        classes: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Train for one epoch on these rows. The first call lists all the `classes` there are."""
+        if classes is None and not hasattr(self, "classes_"):
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        if self.class_weight == "balanced":
+            raise ValueError(
+                'class_weight="balanced" needs all the rows at once. For partial_fit, pass a dict, '
+                "which sklearn.utils.compute_class_weight can estimate from a sample."
+            )
+        return self._learn(X, y, sample_weight, is_partial=True, classes=classes)
+
+    def predict(self, X: Any) -> Array:  # noqa: N803
+        """The most likely label for each row or, if there are several per row, 0 or 1 for each."""
+        logits = self._outputs(X)
+        return (logits > 0).astype(int) if self._is_multilabel else self.classes_[logits.argmax(1)]
+
+    def predict_proba(self, X: Any) -> Array:  # noqa: N803
+        """The probability of each of `classes_`, for each row."""
+        logits = self._outputs(X)
+        return np.asarray(sigmoid(logits) if self._is_multilabel else softmax(logits))
+
+    def predict_log_proba(self, X: Any) -> Array:  # noqa: N803
+        """The logarithm of `predict_proba`, finite even where that rounds to zero."""
+        logits = self._outputs(X)
+        return np.asarray(-softplus(-logits) if self._is_multilabel else log_softmax(logits))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _problem(self, y: Array, weights: Array | None, is_new: bool, **options: Any) -> Problem:
+        check_classification_targets(y)
+        is_multilabel = type_of_target(y) == "multilabel-indicator"
+        y = y if is_multilabel else column_or_1d(y, warn=True)
+        self._settle_classes(y, options.get("classes"), is_multilabel, is_new)
+        if is_multilabel:
+            if self.class_weight is not None:
+                raise ValueError("class_weight needs one label per row. Use sample_weight.")
+            loss = self.loss if callable(self.loss) else sigmoid_cross_entropy
+            return Problem(y > 0, weights, len(self.classes_), loss, "binary_accuracy")
+
+        positions = np.searchsorted(self.classes_, y)
+        if self.class_weight is not None:
+            per_row = compute_class_weight(self.class_weight, classes=self.classes_, y=y)[positions]
+            weights = per_row if weights is None else per_row * weights
+        loss = self.loss if callable(self.loss) else softmax_cross_entropy
+        return Problem(positions, weights, len(self.classes_), loss, "accuracy")
+
+    def _settle_classes(self, y: Array, declared: Any, is_multilabel: bool, is_new: bool) -> None:
+        """Fix the classes on the first call, and hold every later call to them."""
+        present = unique_labels(y)
+        declared = None if declared is None else unique_labels(declared)
+        if is_new:
+            self.classes_: Array = present if declared is None else declared
+            self._is_multilabel = is_multilabel
+        known = self.classes_.tolist()
+        if len(known) < 2:
+            raise ValueError(f"A classifier needs two classes or more, but got 1 class: {known}.")
+        if declared is not None and declared.tolist() != known:
+            raise ValueError(f"classes is {declared.tolist()}, but must stay {known}.")
+        if is_multilabel != self._is_multilabel or (is_multilabel and present.tolist() != known):
+            form = f"{len(known)} columns of 0 and 1" if self._is_multilabel else "one column"
+            raise ValueError(f"y must be {form}, to match classes_, but has shape {y.shape}.")
+        if strangers := sorted(set(present.tolist()) - set(known)):
+            raise ValueError(
+                f"y has the labels {strangers}, which are not among the classes {known}. "
+                "Name every class in the first partial_fit, or start afresh with fit."
+            )

@@ -1,0 +1,80 @@
+"""The estimator that predicts numbers."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import StrOptions
+
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.estimators.base import BaseMLP, Problem
+from tinygrad_mlp.nn.layers import MLP, Dense, Sequential
+from tinygrad_mlp.nn.losses import huber, mae, mse
+from tinygrad_mlp.train.step import Loss
+
+_LOSSES: dict[str, Loss] = {"squared_error": mse, "absolute_error": mae, "huber": huber}
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[misc]
+    """A multi-layer perceptron that predicts one number per row, or several. Scale its inputs.
+
+    loss: "squared_error", "absolute_error", "huber", or a function of the outputs and the
+        targets, both with a column per target.
+    scale_targets: whether to train on targets of mean 0 and variance 1, so that one learning
+        rate suits any units. The loss, `tol` and the curves are then on that scale, while
+        `predict`, `model_` and `coefs_` are always in the units of `y`.
+
+    The other parameters, and the fitted attributes, are those of `MLPClassifier`.
+
+    >>> from tinygrad_mlp.estimators import MLPRegressor
+    >>> x = np.linspace(-2, 2, 100).reshape(-1, 1)
+    >>> y = 5000 + 300 * x[:, 0] ** 2
+    >>> MLPRegressor(random_state=0).fit(x, y).score(x, y) > 0.99
+    True
+    """
+
+    tol: float = 1e-4
+    loss: str | Loss = "squared_error"
+    scale_targets: bool = True
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = BaseMLP._parameter_constraints | {
+        "loss": [StrOptions(set(_LOSSES)), callable],
+        "scale_targets": ["boolean"],
+    }
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
+        """Train for one epoch on these rows. The first call's targets fix their scaling."""
+        return self._learn(X, y, sample_weight, is_partial=True)
+
+    def predict(self, X: Any) -> Array:  # noqa: N803
+        """The prediction for each row: a number, or a row of them if there are several targets."""
+        outputs = self._outputs(X)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def _problem(self, y: Array, weights: Array | None, is_new: bool, **options: Any) -> Problem:
+        y = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
+        columns = y.shape[1]
+        if is_new and self.scale_targets:
+            scaler = StandardScaler().fit(y, sample_weight=weights)
+            self._centre, self._spread = scaler.mean_, scaler.scale_
+        elif is_new:
+            self._centre, self._spread = np.zeros(columns), np.ones(columns)
+        elif columns != len(self._centre):
+            raise ValueError(
+                f"y has {columns} columns, but training began with {len(self._centre)}. "
+                "To start afresh, call fit with warm_start=False."
+            )
+        loss = self.loss if callable(self.loss) else _LOSSES[self.loss]
+        return Problem((y - self._centre) / self._spread, weights, columns, loss, "r2")
+
+    def _predictor(self, network: MLP) -> Sequential:
+        """The network with the scaling undone by its last layer, so that it can be saved alone."""
+        *hidden, last = network
+        unscaled = Dense(*last.weight.shape, dtype=np.float64)  # a large centre needs the digits
+        weight, bias = last.weight.numpy() * self._spread, last.bias.numpy() * self._spread
+        unscaled.load_state_dict({"weight": weight, "bias": bias + self._centre})
+        return Sequential(*hidden, unscaled)
