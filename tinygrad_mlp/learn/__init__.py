@@ -1,7 +1,7 @@
 """Tools that show how autodiff works. All that they show comes from the real graph and rules.
 
 explain.py   `explain`: recording.py watches a backward pass and formulas.py words its steps;
-             layout.py and page.py draw it
+             page/ draws it
 derive.py    `derive`: annotate.py traces, batch.py and sizes.py free the trace from its batch
              size, tidy.py simplifies it, and source.py writes it out
 anomaly.py   `detect_anomaly`

@@ -21,7 +21,7 @@ from tinygrad_mlp.engine.transforms import value_and_grad
 from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.learn.arguments import Arguments
 from tinygrad_mlp.learn.arrays import plain
-from tinygrad_mlp.learn.names import reachable
+from tinygrad_mlp.learn.names import identifier, is_chosen, reachable
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _WELL_NAMED = (_LIBRARY + "ops", _LIBRARY + "nn")
@@ -80,6 +80,7 @@ class AnnotatedTracing(Tracing):
         self.notes = Notes()
         self.decisions: list[bool] = []
         self.surroundings: list[tuple[str, Any]] = []  # the variables that `fn` could see
+        self.outside: dict[str, Any] = {}  # those of them that are not its own
         self._leader = leader
         self._frames: dict[FrameType, None] = {}
         self._in_forward = True
@@ -100,7 +101,7 @@ class AnnotatedTracing(Tracing):
         for frame in self._frames:  # a finished frame still holds its last assignments
             self._read_names(frame)
             if not frame.f_code.co_filename.startswith(_LIBRARY):
-                self.surroundings += _surroundings(frame)
+                self._read_surroundings(frame)
         self._frames.clear()
         return result
 
@@ -110,7 +111,9 @@ class AnnotatedTracing(Tracing):
         out = super().forward(op, values, settings)
         if len(values) == 1 and isinstance(out, Tracer) and isinstance(values[0], Tracer):
             is_composite = out.symbol.op is not op and out is not values[0]
-            if is_composite and not self._in_forward:
+            if is_composite and self._in_forward:
+                self.notes.hints[out.symbol] = identifier(op.name)
+            elif is_composite:
                 self.notes.calls[out.symbol] = (op.name, values[0].symbol)
         return out
 
@@ -128,8 +131,10 @@ class AnnotatedTracing(Tracing):
     ) -> Value:
         if not self._in_forward:
             self._rule_site = node.site
-            if not isinstance(grad, Tracer):  # traced, the 1 / n of a mean stays a division
-                grad = self._tracer(Var.of(grad), np.asarray(grad))
+            # Constants are traced too, so that `1 / n` and `w.T` stay formulas.
+            grad = self._traced(grad)
+            if node.op.is_built_in and isinstance(node.op.forward, np.ufunc):
+                values = [self._traced(v) if isinstance(v, np.ndarray) else v for v in values]
             if isinstance(out, Tracer):
                 self.notes.gradients.append((grad.symbol, out.symbol))
         return super().backward(node, position, grad, out, values)
@@ -146,9 +151,12 @@ class AnnotatedTracing(Tracing):
     def _tracer(self, symbol: Var, example: Value) -> Tracer:
         return _BranchingTracer(self, symbol, example)
 
+    def _traced(self, value: Value) -> Tracer:
+        return value if isinstance(value, Tracer) else self._tracer(Var.of(value), np.array(value))
+
     def _running_frames(self) -> Iterator[FrameType]:
         """The calls in progress within the traced function, innermost first."""
-        frames = []
+        frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame and self._in_forward:
             if frame.f_code is self._forward_pass.__code__:
@@ -162,15 +170,17 @@ class AnnotatedTracing(Tracing):
     def _read_names(self, frame: FrameType) -> None:
         code = frame.f_code
         for name, value in frame.f_locals.items():
-            if not isinstance(tracer := plain(value), Tracer) or not name.strip("_"):
+            if not isinstance(tracer := plain(value), Tracer) or not is_chosen(name):
                 continue
             if not code.co_filename.startswith(_LIBRARY):
                 self.notes.names.setdefault(tracer.symbol, name)
             elif name not in code.co_varnames[: code.co_argcount]:
                 self.notes.hints[tracer.symbol] = name
 
-
-def _surroundings(frame: FrameType) -> list[tuple[str, Any]]:
-    code = frame.f_code
-    used = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
-    return list(reachable({**used, **frame.f_locals, "literals": code.co_consts}))
+    def _read_surroundings(self, frame: FrameType) -> None:
+        code = frame.f_code
+        outside = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+        if code is getattr(self._fn, "__code__", None):
+            outside |= {k: v for k, v in frame.f_locals.items() if k in code.co_freevars}
+        self.outside |= outside
+        self.surroundings += reachable({**outside, **frame.f_locals, "literals": code.co_consts})

@@ -170,7 +170,7 @@ def _is_elementwise(op: Op) -> bool:
 
 
 def _remedy(op: Op) -> str:
-    return _REMEDIES.get(op.name, _OVERFLOW) if OPS.get(op.name) is op else _OWN_OP
+    return _REMEDIES.get(op.name, _OVERFLOW) if op.is_built_in else _OWN_OP
 
 
 def _element(value: Value, place: tuple[int, ...]) -> str:

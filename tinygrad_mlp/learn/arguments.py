@@ -33,12 +33,13 @@ class Arguments:
     differentiated: frozenset[int]  # the numbers of the arrays whose gradients are wanted
 
     @classmethod
-    def of(cls, args: tuple[Tree, ...], argnums: Argnums) -> Arguments:
+    def of(cls, args: tuple[Tree, ...], argnums: Argnums, floats_vary: bool) -> Arguments:
+        """Whole numbers and strings are settings. So are Python floats, unless `floats_vary`."""
         chosen = {k % len(args) for k in np.atleast_1d(argnums)} if args else set()
         found = [(path[0], plain(leaf)) for path, leaf in leaves_with_paths(args)]
         # As an array, a Python float would turn float32 into float64. Then it stays a setting.
         dtypes = {leaf.dtype for _, leaf in found if isinstance(leaf, np.ndarray | np.generic)}
-        floats_vary = all(dtype.kind != "f" or dtype == float for dtype in dtypes)
+        floats_vary &= all(dtype.kind != "f" or dtype == np.float64 for dtype in dtypes)
         arrays: list[Array] = []
         template: list[Any] = []
         differentiated = set()
@@ -49,6 +50,7 @@ class Arguments:
                 continue
             if position in chosen:
                 differentiated.add(len(arrays))
+                leaf = float(leaf) if type(leaf) is int else leaf
             template.append(Slot(len(arrays)))
             arrays.append(_as_array(leaf, position))
         return cls(rebuild(args, template), arrays, argnums, frozenset(differentiated))

@@ -40,7 +40,7 @@ def brief(array: Array) -> str:
     """The values in a few characters."""
     if array.ndim == 0:
         return number(array)
-    if array.size <= 3:
+    if array.size <= 2:
         return f"[{', '.join(map(number, array.flat))}]"
     return f"rms {number(rms(array))}"
 

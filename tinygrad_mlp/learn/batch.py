@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
+from types import FunctionType
 from typing import Any
 
-from tinygrad_mlp.compiler.program import Program
+import numpy as np
+
+from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.learn.annotate import AnnotatedTracing
 from tinygrad_mlp.learn.arguments import Arguments
 from tinygrad_mlp.learn.sizes import Generalization
 
 _USUAL_SIZES = (2, 3, 4, 7, 16, 61, 256, 1024, 4099)
 _MOST_ELEMENTS = 20_000_000  # in all the arrays of one trial trace
+_NUMBER = (int, float, np.integer, np.floating)
 _MOST_GUESSES = 8
+_MOST_ROWS = 10**9  # a larger number is not about batches
 
 
 @dataclass
@@ -61,27 +67,24 @@ class _Trials:
         except Exception:  # whatever the function raises, it does not take these sizes
             return None
 
-        # A function can treat a size specially only by some number that it knows.
-        known = {value for _, value in leader.surroundings if type(value) is int}
-        trials = {*_USUAL_SIZES, start - 1, *(n + step for n in known for step in (-1, 0, 1))}
-        smaller = sorted((n for n in trials if 2 <= n < start), reverse=True)
-        larger = sorted(n for n in trials if n > start + 2)
-        larger = [n for n in larger if n not in _USUAL_SIZES or n in known or self._affordable(n)]
+        known = _sizes_near_known_numbers(leader)
+        trials = sorted({*_USUAL_SIZES, start - 1, *known})
+        smaller = [n for n in reversed(trials) if 2 <= n < start]
+        larger = [n for n in trials if n > start + 2 and self._affordable(n)]
         least = min(self._confirmed(smaller, leader), default=start)
-        most = max(self._confirmed(larger, leader), default=start + 2)
-        if least == 2 and self._same_forward_for_one_row(leader):
+        if least == 2 and self._fits_one_row(leader):
             least = 1
-        if rows < least:
-            return None
-        return Batch(
-            self.members, least, most if larger and most < larger[-1] else None, general, leader
-        )
+        confirmed = self._confirmed(larger, leader)
+        most = min((n - 1 for n in known if not self._affordable(n)), default=None)
+        if confirmed != larger:
+            most = max(confirmed, default=start + 2)
+        return Batch(self.members, least, most, general, leader) if rows >= least else None
 
     def _trace(self, size: int, leader: AnnotatedTracing | None) -> AnnotatedTracing:
         return AnnotatedTracing(self.fn, self.arguments.resized(self.members, size), leader)
 
-    def _confirmed(self, sizes: Iterable[int], leader: AnnotatedTracing) -> Iterable[int]:
-        return takewhile(lambda size: self._affordable(size) and self._fits(size, leader), sizes)
+    def _confirmed(self, sizes: list[int], leader: AnnotatedTracing) -> list[int]:
+        return list(takewhile(lambda size: self._fits(size, leader), sizes))
 
     def _fits(self, size: int, leader: AnnotatedTracing) -> bool:
         try:
@@ -95,16 +98,35 @@ class _Trials:
         a, b, c = (sum(v.size for v in p.inputs + p.steps) for p in self.traces.values())
         extra = size - start  # extrapolate, allowing for arrays of n by n
         elements = a + extra * (b - a) + extra * (extra - 1) // 2 * (c - 2 * b + a)
-        return elements <= max(_MOST_ELEMENTS, c)
+        return extra <= 2 or elements <= _MOST_ELEMENTS
 
-    def _same_forward_for_one_row(self, leader: AnnotatedTracing) -> bool:
-        """Shapes aside, for `squeeze` drops an axis of one. `derive` compares the numbers too."""
-
-        def ops(program: Program) -> list[Any]:
-            forward = Program(program.inputs, program.steps, program.outputs[:1]).pruned()
-            return [step.op for step in forward.steps if step.kind != "reshape"]
-
+    def _fits_one_row(self, leader: AnnotatedTracing) -> bool:
+        """Whether the arithmetic is the same. `derive` then tries the shapes, by running it."""
         try:
-            return ops(self._trace(1, leader).program) == ops(leader.program)
+            traces = {**self.traces, 1: self._trace(1, leader).program}
+            Generalization({size: _arithmetic(program) for size, program in traces.items()})
         except Exception:
             return False
+        return True
+
+
+def _arithmetic(program: Program) -> Program:
+    """The ops and their constants, without the steps that an axis of length one can change."""
+    steps = [
+        Var((), step.dtype, step.op, tuple(arg for arg in step.args if _is_constant(arg)))
+        for step in program.steps
+        if step.kind not in ("reshape", "broadcast_to", "sum")
+    ]
+    return Program([], steps, [])
+
+
+def _is_constant(arg: Any) -> bool:
+    return not isinstance(arg, Var) or arg.constant is not None
+
+
+def _sizes_near_known_numbers(trace: AnnotatedTracing) -> set[int]:
+    """A function can single out a batch size only by way of some number that it knows."""
+    values = [value for _, value in trace.surroundings]
+    values += [c for v in values if isinstance(v, FunctionType) for c in v.__code__.co_consts]
+    numbers = [v for v in values if isinstance(v, _NUMBER) and 2 <= v < _MOST_ROWS]
+    return {math.floor(number) + step for number in numbers for step in (-1, 0, 1)}

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.trace import TraceError
-from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.transforms import Argnums, value_and_grad
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
@@ -18,6 +16,8 @@ from tinygrad_mlp.learn.arguments import Arguments, DeriveError
 from tinygrad_mlp.learn.arrays import plain
 from tinygrad_mlp.learn.batch import find_batch
 from tinygrad_mlp.learn.source import Writer
+
+_REPEATS = 8  # two draws of a small random mask are too often the same
 
 
 class Backprop:
@@ -51,9 +51,9 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
     >>> backprop(np.zeros(2), np.array([[1.0, 2.0], [3.0, 4.0]]))[1]
     array([2., 3.])
     """
-    arguments = Arguments.of(args, argnums)
-    expected = _eager(fn, arguments)  # first, so that a plain mistake gets its usual error
-    trace = _trace(fn, arguments)
+    expected = _eager(fn, args, argnums)  # first, so that a plain mistake gets its usual error
+    arguments, trace = _trace(fn, args, argnums)
+    _require_repeatable(fn, arguments, trace)
     batch = find_batch(fn, arguments, trace)
 
     def written() -> Backprop:
@@ -63,7 +63,7 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
     backprop = written()
     if batch and batch.least == 1:
         one_row = arguments.resized(batch.members, 1)
-        if not _agrees(backprop, one_row, _eager(fn, one_row)):
+        if not _agrees(backprop, one_row, _eager(fn, one_row.holding(one_row.arrays), argnums)):
             has_one_row = len(arguments.arrays[min(batch.members)]) == 1
             batch = None if has_one_row else replace(batch, least=2)
             backprop = written()
@@ -75,25 +75,38 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
     return backprop
 
 
-def _trace(fn: Callable[..., Any], arguments: Arguments) -> AnnotatedTracing:
-    try:
-        trace = AnnotatedTracing(fn, arguments)
-        again = AnnotatedTracing(fn, arguments, trace)
-    except (TraceError, NotRecordableError) as error:
-        # The tracer's last advice, to choose another back end, is for those who are training.
-        raise DeriveError(str(error).partition(", or run this code as it is")[0]) from error
-    if trace.program.structure() != again.program.structure():
+def _trace(
+    fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums
+) -> tuple[Arguments, AnnotatedTracing]:
+    """With Python floats free to vary, unless the function needs them as they are."""
+    for floats_vary in (True, False):
+        arguments = Arguments.of(args, argnums, floats_vary)
+        try:
+            return arguments, AnnotatedTracing(fn, arguments)
+        except (TypeError, AttributeError) as error:  # it ran on arrays, so tracers are the cause
+            failure = error
+    # The tracer's last advice, to choose another back end, is for those who are training.
+    reason = str(failure).partition(", or run this code as it is")[0]
+    raise DeriveError(f"The function cannot be written out. {reason}") from failure
+
+
+def _require_repeatable(
+    fn: Callable[..., Any], arguments: Arguments, trace: AnnotatedTracing
+) -> None:
+    repeats = (AnnotatedTracing(fn, arguments, trace).program for _ in range(_REPEATS))
+    first = trace.program.structure()
+    if any(repeat.structure() != first for repeat in repeats):
         raise DeriveError(
             "The function does something different each time it is called, as a random draw, a "
             "counter or Dropout does, and derived code would repeat one call forever. Pass the "
             "random numbers in as an argument, or call model.eval()."
         )
-    return trace
 
 
-def _eager(fn: Callable[..., Any], arguments: Arguments) -> Tree:
+def _eager(fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums) -> Tree:
+    copies = map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, args)
     with no_grad(), np.errstate(all="ignore"):
-        return value_and_grad(fn, arguments.argnums)(*arguments.holding(arguments.arrays))
+        return value_and_grad(fn, argnums)(*copies)
 
 
 def _agrees(backprop: Backprop, arguments: Arguments, expected: Tree) -> bool:

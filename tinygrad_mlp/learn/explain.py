@@ -64,13 +64,14 @@ class Walkthrough:
         return "\n".join([*lines, "}\n"])
 
     def __repr__(self) -> str:
-        rows = [("step", "pass", "formula", "shape", "result", "line", "")]
+        rows = [("step", "pass", "where", "shape", "result", "formula")]
         for number, step in enumerate(self._steps, 1):
-            *earlier, last = step.formula.lines
+            first, *rest = step.formula.lines
+            if remarks := "; ".join(step.remarks):
+                first += f"  # {remarks}"
             shape, site = str(step.result.shape), one_line(str(step.site or ""))
-            rows += [("", "", line, "", "", "", "") for line in earlier]
-            remarks = "; ".join(step.remarks)
-            rows.append((str(number), step.phase, last, shape, brief(step.result), site, remarks))
+            rows.append((str(number), step.phase, site, shape, brief(step.result), first))
+            rows += [("", "", "", "", "", line) for line in rest]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

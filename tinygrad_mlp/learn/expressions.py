@@ -77,7 +77,8 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     subject, texts = args[0].at_least(Binding.ATOM), [arg.text for arg in args]
     match step.kind:
         case "negative":  # -a * b is the same number whichever is done first
-            if args[0].operator in ("*", "/", "@") and not texts[0].startswith("-"):
+            is_product = args[0].operator in ("*", "/", "@") and _starts_with_float(step.args[0])
+            if is_product and not texts[0].startswith("-"):
                 return args[0]._replace(text=f"-{texts[0]}")
             return Code(f"-{args[0].at_least(Binding.POWER)}", Binding.SIGN)
         case "power":
@@ -94,10 +95,11 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
             return _broadcast(step, texts[0])
         case "concatenate":
             return Code(f"np.concatenate([{', '.join(texts)}], axis={step.settings['axis']})")
+    is_numpys = step.kind in _METHODS or step.kind == "count_nonzero"
     keywords = [
         f"{key}={literal(value[0] if key == 'axis' and np.shape(value) == (1,) else value)}"
         for key, value in step.settings.items()
-        if step.kind == "foreign" or not (value is None or value is False)
+        if not (is_numpys and (value is None or value is False))  # as by default
     ]
     if step.kind in _METHODS:
         return _call(f"{subject}.{step.kind}", keywords)
@@ -149,6 +151,15 @@ def _operand(arg: Any, step: Var, code_of: Callable[[Var], Code]) -> Code:
     ):
         return _number(arg.constant.item())
     return code_of(arg)
+
+
+def _starts_with_float(product: Any) -> bool:
+    """Whether its first factor can take a minus sign, as a mask or an unsigned integer cannot."""
+    while isinstance(product, Var) and product.dtype.kind == "f":
+        if product.kind not in ("multiply", "divide", "matmul"):
+            return True
+        product = product.args[0]
+    return not isinstance(product, Var)
 
 
 def _number(number: Any) -> Code:

@@ -43,10 +43,14 @@ def one_line(text: str) -> str:
     return re.sub(" +", " ", "".join(c if c.isprintable() else " " for c in text))
 
 
+def is_chosen(name: str) -> bool:
+    """Whether a person chose `name`. A notebook makes up `_3` and `Out`, and pytest `@py_0`."""
+    return name.isidentifier() and not re.fullmatch(r"_+\d*|__.*__|_oh|Out", name)
+
+
 def reachable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each variable, then what lies inside them, under names such as `params[0]` or `net.bias`."""
-    # Names like `_` and `Out` are a notebook's memory of earlier results, not the user's choice.
-    level = [(k, v) for k, v in variables.items() if not k.startswith("_") and k != "Out"]
+    level = [(k, v) for k, v in variables.items() if is_chosen(k)]
     yield from level
     for _ in range(_DEPTH):
         level = [(name + path, part) for name, value in level for path, part in _inside(value)]
@@ -75,8 +79,9 @@ def assignments(code: CodeType) -> dict[int, str]:
     for instruction in dis.get_instructions(code):
         if instruction.opname.startswith(stores):
             target = instruction.argval  # newer Pythons fuse a store with the next instruction
-            name = target[0] if isinstance(target, tuple) else target
-            names.update(dict.fromkeys(range(start, instruction.offset), name))
+            name: str = target[0] if isinstance(target, tuple) else target
+            if is_chosen(name):
+                names |= dict.fromkeys(range(start, instruction.offset), name)
         if instruction.opname != "EXTENDED_ARG" and previous != "PRECALL":  # 3.11 splits a call
             start = instruction.offset
         previous = instruction.opname

@@ -130,10 +130,25 @@ class Recording(Interpreter):
                 vertex.name = namer.fresh(one_line(str(name)))
         counts: Counter[str] = Counter()
         for vertex in self.vertices:
-            is_weight = isinstance(vertex.origin, Tensor) and vertex.origin.requires_grad
-            kind = vertex.node.op.name if vertex.node else "weight" if is_weight else "constant"
-            counts[kind] += 1
-            vertex.name = vertex.name or namer.fresh(one_line(f"{kind}{counts[kind]}"))
+            if vertex.node:  # counted even if named, so that `add3` is in the third layer
+                kind = vertex.node.op.name
+                counts[kind] += 1
+                vertex.name = vertex.name or namer.fresh(one_line(f"{kind}{counts[kind]}"))
+            for position, source in vertex.inputs.items():
+                if vertex.node and not source.name:
+                    source.name = namer.fresh(_role(vertex.node, position))
+        self.vertices[-1].name = self.vertices[-1].name or "loss"
+
+
+def _role(node: Node, position: int) -> str:
+    """A name for a nameless leaf: what the op calls it, if that says more than `x` does."""
+    if position in node.wanted:
+        return "weight"
+    code = getattr(node.op.forward, "__code__", None)
+    parameter = "".join(
+        code.co_varnames[: code.co_argcount][position : position + 1] if code else ""
+    )
+    return parameter if len(parameter) > 1 else "constant"
 
 
 def _same_call(a: Node, b: Node) -> bool:

@@ -115,14 +115,20 @@ class Generalization:
             size = self._merge([array.size for array in arrays])
             run = self._step(ARANGE, (size,), dtype, size, dtype=dtype)
             return self._step(OPS["reshape"], shape, dtype, run, shape=shape)
-        if len(shape) == 2 and all(np.array_equal(a, np.eye(*a.shape)) for a in arrays):
-            return self._step(EYE, shape, dtype, *shape, dtype=dtype)
+        if len(shape) == 2 and all(map(_has_plain_diagonal, arrays)):
+            # A 1 by 1 array has nothing off its diagonal, and so agrees with any number there.
+            on = self._scalar([array[0, 0] for array in arrays])
+            off = Var.of(_same([array[0, 1] for array in arrays if array.size > 1]))
+            if on.constant == 1 and off.constant == 0:
+                return self._step(EYE, shape, dtype, *shape, dtype=dtype)
+            diagonal = self._step(EYE, shape, np.dtype(bool), *shape, dtype=np.dtype(bool))
+            return self._step(OPS["where"], shape, dtype, diagonal, on, off)
         content = _same([fingerprint(array) for array in arrays])
         var = self._by_content.setdefault(content, Var(shape, dtype))
         self.captured[var] = arrays[0]
         return var
 
-    def _scalar(self, numbers: Sequence[np.generic]) -> Var:
+    def _scalar(self, numbers: Sequence[Any]) -> Var:
         if len(set(map(fingerprint, numbers))) == 1:
             return Var.of(numbers[0])
         dtype, values = numbers[0].dtype, [number.item() for number in numbers]
@@ -133,6 +139,13 @@ class Generalization:
     def _step(self, op: Op, shape: Any, dtype: Any, /, *args: Any, **settings: Any) -> Var:
         self._steps.append(Var(shape, dtype, op, args, settings))
         return self._steps[-1]
+
+
+def _has_plain_diagonal(array: Array) -> bool:
+    """Whether `array` is square, with one number on its diagonal and one everywhere else."""
+    if array.size == 0 or array.shape != (len(array),) * 2:
+        return False
+    return np.array_equal(array, np.where(np.eye(len(array)), array[0, 0], array[0, -1]))
 
 
 def _same(group: Sequence[Any]) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.engine.op import OPS, Op
 from tinygrad_mlp.engine.trees import Tree, leaves
 from tinygrad_mlp.learn.annotate import AnnotatedTracing
 from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
@@ -65,6 +66,8 @@ class Writer:
         ]
         opening += self._checks()
         constants = list(self._constants(general.captured))
+        if remark := self._remark_on_captures(bool(constants)):
+            constants = ["", *remark, *constants]
         body = textwrap.indent("\n".join([*self._docstring(), *opening, *self._passes()]), "    ")
         blocks = [
             "\n".join(["import numpy as np", *constants]),
@@ -97,7 +100,8 @@ class Writer:
         if isinstance(tree, Slot):
             self.inputs[self.program.inputs[tree.number]] = name
             if not self.arguments.arrays[tree.number].ndim:
-                yield f"{name} = np.asarray({name})"
+                is_float = self.arguments.arrays[tree.number].dtype == np.float64
+                yield f"{name} = np.asarray({name}{', float' * is_float})"
         elif not any(isinstance(leaf, Slot) for leaf in leaves(tree)):
             differs = f"{name} is not None" if tree is None else f"{name} != {literal(tree)}"
             yield from _raise_if(differs, f"Derived for {name} = {tree!r}.")
@@ -131,9 +135,21 @@ class Writer:
             names = ", ".join(self.inputs[var] for var in group)
             yield f'check([{names}], "{dtype}", {literal([var.shape for var in group])})'
 
+    def _remark_on_captures(self, has_constants: bool) -> list[str]:
+        names = [
+            f"{name} = {value}" if isinstance(value, int | float) else name
+            for name, value in self.trace.outside.items()
+            if not isinstance(value, ModuleType | FunctionType | type | Op | np.ufunc)
+        ]
+        if not names and not has_constants:
+            return []
+        remark = "What the function takes from outside is fixed as it was when this was derived"
+        remark += f": {', '.join(names)}." if names else "."
+        return textwrap.wrap(one_line(remark), _WIDTH, initial_indent="# ", subsequent_indent="# ")
+
     def _constants(self, captured: dict[Var, Any]) -> Iterator[str]:
         used = {source for step in self.program.steps for source in step.sources}
-        for count, var in enumerate(var for var in captured if var in used):
+        for var in filter(used.__contains__, captured):
             wish = next(
                 (name for name, value in self.trace.surroundings if _equal(value, captured[var])),
                 "constant",
@@ -144,8 +160,6 @@ class Writer:
                     f"{MOST_CAPTURED:,} elements are written into source. Pass it as an argument."
                 )
             self.inputs[var] = self.namer.fresh(identifier(wish))
-            if count == 0:
-                yield "\n# Captured by the function, and fixed at the values that they had then."
             assignment = f"{self.inputs[var]} = {literal(captured[var])}"
             yield textwrap.fill(
                 assignment,
@@ -180,7 +194,7 @@ class Writer:
                 cited = site
                 yield line.text + self._gloss(line.step, listing)
         codes = iter(listing.code(gradient).text for gradient in gradients)
-        result = _display(chosen[0] if isinstance(self.arguments.argnums, int) else chosen, codes)
+        result = _display(chosen[0] if np.ndim(self.arguments.argnums) == 0 else chosen, codes)
         yield f"return {listing.code(value).text}, {result}"
 
     def _statement(self, line: Line) -> list[str]:

@@ -59,6 +59,9 @@ class Tidier(Simplifier):
             return None
         if step.kind == "add" and _is(last, "negative"):
             return self.apply("subtract", step, first, last.args[0])
+        if step.kind == "divide" and _is_share(first) and isinstance(last, Var):
+            top, bottom = first.args
+            return self.apply("divide", step, self.apply("divide", step, top, last), bottom)
         if step.kind == "negative" and _is_share(first):
             return self.apply(
                 "divide", step, self.apply("negative", step, first.args[0]), first.args[1]

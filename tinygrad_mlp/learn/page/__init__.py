@@ -1,4 +1,4 @@
-"""The page of a Walkthrough: page.html, with its style, its script and the data inside it."""
+"""The page of a Walkthrough: index.html, with its style, its scripts and the data inside it."""
 
 import json
 import math
@@ -9,25 +9,25 @@ from typing import Any
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.learn.arrays import number, picture, rms
-from tinygrad_mlp.learn.layout import lay_out
+from tinygrad_mlp.learn.page.layout import lay_out
 from tinygrad_mlp.learn.recording import Recording, Share, Vertex
 from tinygrad_mlp.learn.steps import Step, layers_of
 
 
 def page(recording: Recording, steps: Sequence[Step]) -> str:
     def read(name: str) -> str:
-        return files("tinygrad_mlp.learn").joinpath(name).read_text(encoding="utf-8")
+        return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
     data = json.dumps(_Data(recording).of(steps), separators=(",", ":"), allow_nan=False)
-    return Template(read("page.html")).substitute(
-        style=read("page.css"),
-        script=read("page.js"),
+    return Template(read("index.html")).substitute(
+        style=read("style.css"),
+        script="\n".join(map(read, ["data.js", "graph.js", "detail.js", "controls.js"])),
         data=data.replace("<", "\\u003c"),  # or a name could close the script element
     )
 
 
 class _Data:
-    """What page.js reads. Vertices and arrays are listed once, and referred to by number."""
+    """What the scripts read. Vertices and arrays are listed once, and referred to by number."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -54,7 +54,7 @@ class _Data:
         return {
             "name": vertex.name,
             "op": vertex.node.op.name if vertex.node else None,
-            "inputs": [self.numbers[source] for source in dict.fromkeys(vertex.inputs.values())],
+            "inputs": [self.numbers[source] for source in vertex.inputs.values()],
             "value": self._array(vertex.value),
             "grad": self._array(vertex.grad),
         }
@@ -72,6 +72,7 @@ class _Data:
     def _share(self, share: Share) -> dict[str, Any]:
         return {
             "source": self.numbers[share.source],
+            "input": list(share.consumer.inputs).index(share.position),
             "summedAxes": share.summed_axes,
             "returned": self._array(share.returned if share.summed_axes else None),
             "amount": self._array(share.amount),
