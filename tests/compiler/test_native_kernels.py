@@ -21,11 +21,9 @@ def run_guarded(fn, arrays, target):
     """Run natively, and check that no byte outside the planned arrays was written."""
     executable = Executable([trace(fn, arrays)], 0, "native", target)
     plan, arena = executable.code.plans[0], executable.arena
-    owned = np.zeros_like(arena)
-    used = [var for task in plan.tasks for var in task.steps if plan.is_stored(var)]
-    for place in [*plan.inputs, *(plan[var] for var in used + plan.constants)]:
-        place._replace(dtype=np.dtype(f"i{place.dtype.itemsize}")).view(owned)[...] = -1
-    guards = owned == 0
+    guards = np.ones(len(arena), bool)
+    for block in plan.reserved:
+        guards[block.start : block.stop] = False
     assert guards.sum() >= 64 * len(arrays)
     arena[guards] = GUARD
     inputs, run, outputs = executable.routines[0]
@@ -39,10 +37,12 @@ def run_guarded(fn, arrays, target):
 def assert_like_numpy(fn, shapes, dtype, target):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape).astype(dtype) for shape in shapes]
-    for result, expected in zip(run_guarded(fn, arrays, target), fn(*arrays), strict=True):
+    results = run_guarded(fn, arrays, target)
+    for result, expected in zip(results, fn(*arrays), strict=True):
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
         scale = max(1, np.abs(expected.astype(float)).max())
         np.testing.assert_allclose(result, expected, rtol=0, atol=50 * np.finfo(dtype).eps * scale)
+    return results
 
 
 @settings(max_examples=40)
@@ -93,15 +93,18 @@ def test_network_gradients(sizes, batch, dtype, target):
 
 
 @pytest.mark.parametrize("shape", [(300, 70, 129), (130, 530, 67), (515, 260, 33), (64, 1100, 300)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_large_products_and_sums(shape, dtype):
+@pytest.mark.parametrize(("dtype", "target"), [(np.float32, 0), (np.float64, 0), (np.float32, -1)])
+def test_large_products_and_sums_on_any_number_of_cores(shape, dtype, target):
     m, k, n = shape
 
     def layer(a, b, d):
         z = np.maximum(a @ b, 0) * d
         return [z, z.sum(0), a.T @ z, z @ b.T]
 
-    assert_like_numpy(layer, [(m, k), (k, n), (m, n)], dtype, RUNNABLE[0])
+    shapes, teams = [(m, k), (k, n), (m, n)], [RUNNABLE[target]._replace(cores=n) for n in (1, 3)]
+    alone, shared = (assert_like_numpy(layer, shapes, dtype, team) for team in teams)
+    for one, other in zip(alone, shared, strict=True):
+        np.testing.assert_array_equal(one, other)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "native"])

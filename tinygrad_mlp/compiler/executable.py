@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -47,22 +47,18 @@ class Executable:
         self.state = [place.view(arena) for place in plans[0].state]
         self.updated = [any(flags) for flags in zip(*(plan.updated for plan in plans), strict=True)]
         self.routines = []
-        for plan, runner in zip(plans, self.code.runners, strict=True):
+        for plan, bind in zip(plans, self.code.binders, strict=True):
             for var in plan.constants:
                 plan[var].view(arena)[...] = var.constant
-            if isinstance(runner, Source):
-                run = np.errstate(all="ignore")(runner.bind(arena))
-            else:
-                run = partial(runner, arena.ctypes.data)
             inputs, outputs = ([p.view(arena) for p in ps] for ps in (plan.inputs, plan.outputs))
-            self.routines.append(Routine(inputs, run, outputs))
+            self.routines.append(Routine(inputs, bind(arena), outputs))
 
 
 class Code(NamedTuple):
-    """What compiling gives: for each program a plan, and a Source or a native function."""
+    """What compiling gives: for each program a plan, and a way to run it on an arena."""
 
     plans: list[Plan]
-    runners: list[Any]
+    binders: list[Callable[[Array], Callable[[], Any]]]
     native: NativeCode | None = None
 
 
@@ -84,7 +80,7 @@ def _compile(request: _Request) -> Code:
         from tinygrad_mlp.compiler.native.backend import NativeCode
 
         native = NativeCode(request.programs, request.state, request.target)
-        return Code(native.plans, native.runners, native)
+        return Code(native.plans, native.binders, native)
 
 
 def _compile_for_numpy(programs: list[Program], state: int) -> Code:
@@ -98,9 +94,8 @@ def _compile_for_numpy(programs: list[Program], state: int) -> Code:
         source = Source(plan)
         for task in plan.tasks:
             source.add_step(task.steps[0])
-        source.finish()
         code.plans.append(plan)
-        code.runners.append(source)
+        code.binders.append(source.bind)
     return code
 
 

@@ -32,6 +32,16 @@ class Place(NamedTuple):
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, self.dtype, arena, self.address, strides)
 
+    def part(self, axis: int, run: range) -> "Place":
+        address = self.address + run.start * self.strides[axis] * self.dtype.itemsize
+        shape = (*self.shape[:axis], len(run), *self.shape[axis + 1 :])
+        return self._replace(address=address, shape=shape)
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Place":
+        return self._replace(
+            shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
+        )
+
     def transposed(self) -> "Place":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
@@ -43,6 +53,7 @@ class Plan:
         self.tasks = tasks
         self._layouts = layouts
         self._addresses: dict[Var, int] = {}
+        self.reserved: list[range] = []
         self.end = 0
         program = layouts.program
         for var in program.inputs[:state]:
@@ -75,9 +86,14 @@ class Plan:
         """Whether the step's result goes to memory, rather than only to others in its loop."""
         return step in self._addresses
 
-    def _fresh(self, var: Var) -> int:
-        address, self.end = self.end, self.end + _footprint(var)
+    def reserve(self, size: int) -> int:
+        """The address of `size` bytes that nothing else uses."""
+        address, self.end = self.end, self.end + -(-size // LINE) * LINE + LINE
+        self.reserved.append(range(address, address + size))
         return address
+
+    def _fresh(self, var: Var) -> int:
+        return self.reserve(_footprint(var))
 
     def _update_in_place(self, updates: list[tuple[Var, Var]]) -> list[tuple[Var, Var]]:
         """Put each new value where the old one is, if nothing reads that later and no check can
@@ -125,7 +141,7 @@ class Plan:
 
 
 def _footprint(var: Var) -> int:
-    return -(-var.size * var.dtype.itemsize // LINE) * LINE + LINE
+    return var.size * var.dtype.itemsize
 
 
 def new_arena(size: int) -> Array:

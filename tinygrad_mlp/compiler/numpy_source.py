@@ -6,6 +6,8 @@ arguments. Here views are made once, and each step takes the call that has the l
 
 import math
 from collections.abc import Callable, Hashable
+from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,9 @@ class Source:
     def text(self) -> str:
         return "\n    ".join(["def run():", *self._lines, "return False\n"])
 
-    def finish(self) -> None:
-        self._code = compile(self.text, "<compiled step>", "exec")
+    @cached_property
+    def _code(self) -> CodeType:
+        return compile(self.text, "<compiled step>", "exec")
 
     def bind(self, arena: Array) -> Callable[[], bool]:
         """The function, working on this arena."""
@@ -52,7 +55,8 @@ class Source:
         }
         namespace |= self._objects | {"arena": arena.ctypes.data}
         exec(self._code, namespace)
-        return namespace.pop("run")  # type: ignore[no-any-return]
+        run: Callable[[], bool] = namespace.pop("run")  # or the two would form a cycle
+        return np.errstate(all="ignore")(run)
 
     def add_native(self, function: Callable[[int], int]) -> None:
         self._lines.append(f"if {self._object(function, 'native')}(arena): return True")

@@ -1,26 +1,29 @@
 """From programs to native functions. What has no kernel here is left to NumPy, in between."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view, row_wise
 from tinygrad_mlp.compiler.memory import Plan
-from tinygrad_mlp.compiler.native import primitives
+from tinygrad_mlp.compiler.native import kernels, primitives, team
 from tinygrad_mlp.compiler.native.batches import BatchLoop, can_loop, define_loop
 from tinygrad_mlp.compiler.native.ir import Function, Module
-from tinygrad_mlp.compiler.native.loops import LoopKernel
 from tinygrad_mlp.compiler.native.lowering import Lowering
-from tinygrad_mlp.compiler.native.matmul import matmul_kernel
 from tinygrad_mlp.compiler.native.target import Target, host, load
-from tinygrad_mlp.compiler.native.transpose import transpose_kernel
+from tinygrad_mlp.compiler.native.transpose import crosses
 from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.tasks import Task, schedule
+from tinygrad_mlp.engine.dispatch import Array
 
-LARGEST_PRODUCT = 1 << 21  # multiplications; beyond this, BLAS and its threads are faster
+# Counted in multiplications. BLAS's threads and ours would compete for the cores, so a program
+# either keeps all its products, or hands BLAS all but the small ones and runs on one core itself.
+_SMALL_PRODUCT = 1 << 21
+_LARGEST_PRODUCT = 1 << 31
+_WORTH_A_TEAM = 1 << 21
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
@@ -31,34 +34,50 @@ class Assembly:
         self.module = Module()
         self.plans: list[Plan] = []
         self.parts: list[list[str | Var]] = []
+        self.board: int | None = None  # where the team's board is, if there is a team
         self._target = target
-        for program in programs:
-            layouts = self._arrange(Lowering().run(program), state)
-            tasks = schedule(layouts, partial(_fuses, layouts=layouts))
-            plan = Plan(layouts, tasks, state, self.plans[-1].end if self.plans else 0)
-            self.plans.append(plan)
-            self.parts.append([])
-            for is_native, group in groupby(plan.tasks, _is_native):
-                if is_native:
-                    self.parts[-1].append(self._segment(list(group), plan))
-                else:
-                    self.parts[-1] += [task.steps[0] for task in group]
+        lowered = [Lowering().run(program) for program in programs]
+        # Other processors' BLAS may have matrix units that our kernels cannot match.
+        self._largest = _LARGEST_PRODUCT if target.triple.startswith("x86") else _SMALL_PRODUCT
+        self._is_whole = all(is_view(s) or self._is_native(s) for p in lowered for s in p.steps)
+        if not self._is_whole:
+            self._largest = _SMALL_PRODUCT
+        for program in lowered:
+            self._add(program, state)
         whole = [parts[0] for parts in self.parts if len(parts) == 1 and isinstance(parts[0], str)]
         self.has_loop = state > 0 and len(whole) == len(programs) and can_loop(self.plans)
         if self.has_loop:
             define_loop(self.module, self.plans, [f"@{name}" for name in whole])
 
-    def _arrange(self, program: Program, state: int) -> Arrangement:
-        """Lay the batch's matrices out by rows or by columns, whichever fills vectors better."""
+    def _add(self, program: Program, state: int) -> None:
         rows = row_wise(program, program.inputs[state:])
-        choices = [Arrangement(program, chosen, _in_vectors) for chosen in (set(), rows)]
-        return min(choices, key=self._cycles)
+        choices = [Arrangement(program, chosen, self._in_vectors) for chosen in (set(), rows)]
+        layouts = min(choices, key=self._cycles)
+        tasks = schedule(layouts, partial(_fuses, layouts=layouts))
+        plan = Plan(layouts, tasks, state, self.plans[-1].end if self.plans else 0)
+        self.plans.append(plan)
+        self.parts.append([])
+        for is_native, group in groupby(plan.tasks, lambda task: self._is_native(task.steps[0])):
+            if is_native:
+                self.parts[-1].append(self._segment(list(group), plan))
+            else:
+                self.parts[-1] += [task.steps[0] for task in group]
+
+    def _in_vectors(self, step: Var) -> bool:
+        if step.kind != "matmul" or step.dtype.kind != "f" or not primitives.fits_in_vectors(step):
+            return primitives.is_supported(step)
+        a, b = step.args
+        is_matrix = a.ndim == b.ndim == 2 and min(step.shape) > 1
+        return bool(is_matrix and step.size * a.shape[1] <= self._largest)
+
+    def _is_native(self, step: Var) -> bool:
+        return self._in_vectors(step) or (step.kind == "holds" and primitives.fits_in_vectors(step))
 
     def _cycles(self, layouts: Arrangement) -> float:
         """A rough estimate, good only for comparing two arrangements of one program."""
         total = 0.0
         for step in layouts.program.steps:
-            if is_view(step) or not _in_vectors(step):
+            if is_view(step) or not self._in_vectors(step):
                 continue
             whole = step.args[0] if step.kind in primitives.COMBINERS else step
             if (axis := fastest_axis(layouts[whole].strides)) is None:
@@ -76,35 +95,47 @@ class Assembly:
 
     def _segment(self, tasks: list[Task], plan: Plan) -> str:
         """Define a function that runs `tasks` on an arena, and returns 1 if a check fails."""
-        segment = Function()
-        for task in tasks:
-            step = task.steps[0]
-            if step.kind == "holds":
-                place = plan[step.args[0]]
+        name, segment = f"segment{len(self.plans)}_{len(self.parts[-1])}", Function()
+        has_team = self._is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
+        cores = self._target.cores if has_team else 1
+        work = [
+            [] if t.steps[0].kind == "holds" else kernels.calls(t, plan, self._target, cores)
+            for t in tasks
+        ]
+        most = max((call.scratch_bytes for calls in work for call in calls), default=0)
+        self.scratch = [plan.reserve(most) for _ in range(cores)]
+        for task, calls in zip(tasks, work, strict=True):
+            if not calls:
+                place = plan[task.steps[0].args[0]]
                 held = segment.load(segment.advance("%arena", place.address, 1), place.dtype, 1)
                 segment.return_if(held.compare("eq", 0).scalar(), "i32 1")
-                continue
-            kernel, addresses = self._kernel(task, plan)
-            pointers = [f"ptr {segment.advance('%arena', address, 1)}" for address in addresses]
-            name = self.module.kernel(kernel, len(pointers))
-            segment.do(f"call void {name}({', '.join(pointers)})")
+            elif len(calls) == 1:
+                self._call(segment, calls[0], 0)
+            else:
+                self.board = self.board or plan.reserve(team.BOARD_BYTES)
+                job = self._job(f"@{name}_{segment.fresh()}", calls)
+                team.share(self.module, segment, self.board, job, len(calls))
         segment.do("ret i32 0")
-        name = f"segment{len(self.plans)}_{len(self.parts[-1])}"
         self.module.define(f"i32 @{name}(ptr %arena)", segment)
         return name
 
-    def _kernel(self, task: Task, plan: Plan) -> tuple[Function, list[int]]:
-        step = task.steps[0]
-        if step.kind == "matmul":
-            a, b, out = plan[step.args[0]], plan[step.args[1]], plan[step]
-            if out.strides[1] > 1:  # a transposed product is the reversed product of transposes
-                a, b, out = b.transposed(), a.transposed(), out.transposed()
-            return matmul_kernel(a, b, out, self._target), [a.address, b.address, out.address]
-        if task.domain is None and _crosses(plan[step.args[0]].strides, plan[step].strides):
-            source, out = plan[step.args[0]], plan[step]
-            return transpose_kernel(source, out, self._target), [source.address, out.address]
-        loop = LoopKernel(task, plan, self._target)
-        return loop.function, loop.addresses
+    def _job(self, name: str, calls: list[kernels.Call]) -> str:
+        """Define a function that makes one of `calls`."""
+        job = Function()
+        cases = " ".join(f"i64 {piece}, label %piece{piece}" for piece in range(len(calls)))
+        job.do(f"switch i64 %piece, label %piece0 [{cases}]")
+        for piece, call in enumerate(calls):
+            job.start_block(f"piece{piece}")
+            self._call(job, call, piece)
+            job.do("ret void")
+        self.module.define(f"internal void {name}(ptr %arena, i64 %piece)", job)
+        return name
+
+    def _call(self, caller: Function, call: kernels.Call, piece: int) -> None:
+        addresses = call.addresses + [self.scratch[piece]] * (call.scratch_bytes > 0)
+        pointers = [f"ptr {caller.advance('%arena', address, 1)}" for address in addresses]
+        name = self.module.kernel(call.function, len(pointers))
+        caller.do(f"call void {name}({', '.join(pointers)})")
 
 
 class NativeCode:
@@ -115,50 +146,34 @@ class NativeCode:
         assembly = Assembly(programs, state, target)
         self.plans = assembly.plans
         self._engine = load(assembly.module.text, target)
-        self.runners = [*map(self._runner, self.plans, assembly.parts)]
-        self.loop = BatchLoop(self._engine, self.plans) if assembly.has_loop else None
+        self._team = None
+        if assembly.board is not None:
+            self._team = team.Team(self._engine, assembly.board, target.cores - 1)
+        self.binders = [*map(self._binder, self.plans, assembly.parts)]
+        self.loop = BatchLoop(self._engine, self.plans, self._team) if assembly.has_loop else None
 
-    def _runner(self, plan: Plan, parts: list[str | Var]) -> Any:
+    def _binder(self, plan: Plan, parts: list[str | Var]) -> Callable[[Array], Callable[[], Any]]:
         if len(parts) == 1 and isinstance(parts[0], str):
-            return self._function(parts[0])
+            return partial(_bind, self._function(parts[0]), self._team)
         source = Source(plan)
         for part in parts:
             if isinstance(part, str):
                 source.add_native(self._function(part))
             else:
                 source.add_step(part)
-        source.finish()
-        return source
+        return source.bind
 
     def _function(self, name: str) -> Any:
         return _SEGMENT(self._engine.get_function_address(name))
 
 
-def _is_small_product(step: Var) -> bool:
-    if step.kind != "matmul" or step.dtype.kind != "f" or not primitives.fits_in_vectors(step):
-        return False
-    a, b = step.args
-    return bool(
-        a.ndim == b.ndim == 2 and a.size * b.shape[1] <= LARGEST_PRODUCT and min(step.shape) > 1
-    )
-
-
-def _in_vectors(step: Var) -> bool:
-    return primitives.is_supported(step) or _is_small_product(step)
-
-
-def _crosses(source: tuple[int, ...], out: tuple[int, ...]) -> bool:
-    """Whether matrices with these strides have their adjacent elements along different axes."""
-    return len(out) == 2 and 0 not in source + out and source[1 - out.index(1)] == 1
+def _bind(function: Any, helpers: team.Team | None, arena: Array) -> Callable[[], Any]:
+    call = partial(function, ctypes.c_void_p(arena.ctypes.data))
+    return call if helpers is None else partial(helpers.run, arena, call)
 
 
 def _fuses(step: Var, layouts: Arrangement) -> bool:
     if step.kind != "copy" or step.dtype.itemsize < 4:
         return primitives.is_supported(step)
-    is_transposing = _crosses(layouts[step.args[0]].strides, layouts[step].strides)
+    is_transposing = crosses(layouts[step.args[0]].strides, layouts[step].strides)
     return primitives.is_supported(step) and not is_transposing
-
-
-def _is_native(task: Task) -> bool:
-    step = task.steps[0]
-    return _in_vectors(step) or (step.kind == "holds" and primitives.fits_in_vectors(step))

@@ -3,12 +3,14 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native.ir import Function, Module
+from tinygrad_mlp.compiler.native.team import Team
 from tinygrad_mlp.engine.dispatch import Array
 
 _SIGNATURE = (
@@ -70,7 +72,8 @@ def _gather(f: Function, plan: Plan, rows: str) -> None:
 class BatchLoop:
     """The compiled loop. It trusts its arguments, so they are all checked here."""
 
-    def __init__(self, engine: Any, plans: Sequence[Plan]) -> None:
+    def __init__(self, engine: Any, plans: Sequence[Plan], team: Team | None) -> None:
+        self._team = team
         self._function = _PROTOTYPE(engine.get_function_address("batches"))
         self._plans = plans
 
@@ -101,4 +104,5 @@ class BatchLoop:
             raise ValueError("These tables and rows are not those that the loop was compiled for.")
         addresses = (ctypes.c_void_p * len(tables))(*(table.ctypes.data for table in tables))
         pointers = (arena.ctypes.data, addresses, order.ctypes.data, results.ctypes.data)
-        return int(self._function(*pointers, order.strides[0], per_pass, first, len(results)))
+        call = partial(self._function, *pointers, order.strides[0], per_pass, first, len(results))
+        return int(call() if self._team is None else self._team.run(arena, call))

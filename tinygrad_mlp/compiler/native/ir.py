@@ -82,6 +82,12 @@ class Function:
         ]
         self.start_block(after)
 
+    def index(self, start: int, number: Index, stride: int) -> Index:
+        """`start + number * stride`."""
+        if isinstance(number, int):
+            return start + number * stride
+        return self.let(f"add nsw i64 {self.let(f'mul nsw i64 {number}, {stride}')}, {start}")
+
     def advance(self, pointer: str, index: Index, stride: int) -> str:
         """`pointer`, moved on by `index` times `stride` bytes."""
         if index == 0 or stride == 0:
@@ -257,14 +263,14 @@ class Module:
     def __init__(self) -> None:
         self._kernels: dict[str, str] = {}
         self._definitions: list[str] = []
-        self._declarations: set[str] = set()
+        self.declarations: set[str] = set()
 
     @property
     def text(self) -> str:
-        return "\n".join([*sorted(self._declarations), *self._definitions])
+        return "\n".join([*sorted(self.declarations), *self._definitions])
 
     def define(self, signature: str, function: Function) -> None:
-        self._declarations |= function.declarations
+        self.declarations |= function.declarations
         self._definitions.append(f"define {signature} nounwind {{\n{function.body}\n}}")
 
     def kernel(self, function: Function, pointers: int) -> str:

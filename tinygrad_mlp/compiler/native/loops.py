@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tinygrad_mlp.compiler.memory import Plan
+from tinygrad_mlp.compiler.memory import Place
 from tinygrad_mlp.compiler.native import primitives
 from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
 from tinygrad_mlp.compiler.native.target import Target
@@ -34,22 +34,31 @@ class _Stretch(NamedTuple):
     lanes: int
 
 
-class LoopKernel:
-    """`function` is the code, and `addresses` are the arguments to call it with."""
+def work_per_element(task: Task) -> int:
+    """Roughly how many instructions the task's steps come to."""
+    return sum(20 if step.kind in _LONG_STEPS else 1 for step in task.steps)
 
-    def __init__(self, task: Task, plan: Plan, target: Target) -> None:
+
+class LoopKernel:
+    """`function` is the code, and `addresses` are the arguments to call it with.
+
+    `places` has everything that is loaded or stored, each broadcast to the shape to loop over.
+    """
+
+    def __init__(
+        self, task: Task, places: dict[Var, Place], fastest: int | None, target: Target
+    ) -> None:
         self.function = Function()
+        self._places = places
         self._steps = [step for step in task.steps if step.is_elementwise]
         self._reductions = [step for step in task.steps if not step.is_elementwise]
         self._uses = Counter(var for step in task.steps for var in step.sources)
-        self._stored = [step for step in self._steps if plan.is_stored(step)]
-        self._loaded = [var for var in task.operands if var.constant is None or var.size > 1]
-        arrays = [*self._loaded, *self._stored, *self._reductions]
-        self._places = {var: plan[var] for var in arrays}
+        self._stored = [step for step in self._steps if step in places]
+        self._loaded = [var for var in task.operands if var in places]
         self.addresses = list(dict.fromkeys(place.address for place in self._places.values()))
         pointers = {v: f"%p{self.addresses.index(p.address)}" for v, p in self._places.items()}
 
-        *outer, self._inner = self._axes(task)
+        *outer, self._inner = self._axes(task, fastest)
         self._across = [axis for axis in outer if axis.is_reduced]
         stretches = self._stretches(task, target)
         with self._loops([axis for axis in outer if not axis.is_reduced], pointers, []) as row:
@@ -58,19 +67,15 @@ class LoopKernel:
             else:
                 self._keep_lanes(row, stretches)
 
-    def _axes(self, task: Task) -> list[_Axis]:
+    def _axes(self, task: Task, fastest: int | None) -> list[_Axis]:
         """The axes to loop over, slowest first. Neighbours that every array runs through as one
         become one, so that a contiguous matrix is a single long row."""
-        first = task.steps[0]
-        shape, fastest = task.domain or (first.shape, first.ndim - 1)
+        shape = next(iter(self._places.values())).shape
         axes: list[_Axis] = []
         for k in sorted(range(len(shape)), key=lambda k: k == fastest):
             if shape[k] == 1:
                 continue
-            strides = {
-                var: place.strides[k - len(shape)] if len(shape) - k <= var.ndim else 0
-                for var, place in self._places.items()
-            }
+            strides = {var: place.strides[k] for var, place in self._places.items()}
             axis = _Axis(shape[k], k in (task.reduced or ()), strides)
             spanned = {var: stride * axis.length for var, stride in strides.items()}
             if axes and (axes[-1].is_reduced, axes[-1].strides) == (axis.is_reduced, spanned):
@@ -82,7 +87,7 @@ class LoopKernel:
         """Several registers at once keep the processor busy while each waits on its last step."""
         sizes = [var.dtype.itemsize for var in task.steps if var.dtype.kind == "f"]
         width = target.vector_bytes // min(sizes, default=4)
-        work = sum(20 if step.kind in _LONG_STEPS else 1 for step in task.steps)
+        work = work_per_element(task)
         is_scattered = any(stride not in (0, 1) for stride in self._inner.strides.values())
         most = 1 if is_scattered or work > 60 else 2 if work > 8 else 4
         vectors, leftover = divmod(self._inner.length, width)

@@ -11,6 +11,11 @@ from tinygrad_mlp.compiler.native.target import Target
 _CHUNK_BYTES = 16  # processors shuffle fastest within chunks of this size
 
 
+def crosses(source: tuple[int, ...], out: tuple[int, ...]) -> bool:
+    """Whether matrices with these strides have their adjacent elements along different axes."""
+    return len(out) == 2 and 0 not in source + out and source[1 - out.index(1)] == 1
+
+
 def transpose_kernel(source: Place, out: Place, target: Target) -> Function:
     """A function of (source, out). `source` has adjacent elements along the slow axis of `out`."""
     if out.strides[1] != 1:
@@ -22,16 +27,14 @@ def transpose_kernel(source: Place, out: Place, target: Target) -> Function:
 
     for left, across, width in _pieces(columns, [target.vector_bytes // size, side]):
         with function.loop(across) as j:
-            read = function.advance(
-                function.advance("%p0", left, source_step), j, width * source_step
-            )
-            write = function.advance(function.advance("%p1", left, size), j, width * size)
+            column = function.index(left, j, width)
+            read = function.advance("%p0", column, source_step)
+            write = function.advance("%p1", column, size)
             for top, down, height in _pieces(rows, [side]):
                 with function.loop(down) as i:
-                    block = function.advance(function.advance(read, top, size), i, height * size)
-                    at = function.advance(
-                        function.advance(write, top, out_step), i, height * out_step
-                    )
+                    row = function.index(top, i, height)
+                    block = function.advance(read, row, size)
+                    at = function.advance(write, row, out_step)
                     if height == side and width % side == 0:
                         lines = _turned(function, block, source_step, dtype, width)
                     else:

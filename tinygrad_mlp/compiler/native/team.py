@@ -1,0 +1,143 @@
+"""Sharing large kernels among cores.
+
+The calling thread runs the program. At a large kernel it posts the kernel's pieces on a board in
+the arena, and it and any helper threads take them one at a time. It waits only for pieces that a
+helper has begun, so a busy machine costs little, and with no helpers it does them all itself.
+Pieces never share an element of the result, so the result does not depend on who did what.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.memory import LINE
+from tinygrad_mlp.compiler.native.ir import Function, Module
+from tinygrad_mlp.engine.dispatch import Array
+
+# The board's fields. Pieces are numbered from the first ever posted, so the counts only rise.
+_POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
+BOARD_BYTES = 2 * LINE
+_SPINS_BEFORE_YIELDING = 2000
+
+_FUNCTIONS = """
+declare i32 @sched_yield()
+
+; Do one piece, if one is waiting.
+define internal i1 @take(ptr %arena, ptr %board) nounwind {{
+  %posted_at = getelementptr i8, ptr %board, i64 {posted}
+  %taken_at = getelementptr i8, ptr %board, i64 {taken}
+  %taken = load atomic i64, ptr %taken_at monotonic, align 8
+  %posted = load atomic i64, ptr %posted_at acquire, align 8
+  %is_waiting = icmp slt i64 %taken, %posted
+  br i1 %is_waiting, label %claim, label %none
+claim:
+  %next = add i64 %taken, 1
+  %attempt = cmpxchg ptr %taken_at, i64 %taken, i64 %next acq_rel monotonic
+  %is_ours = extractvalue {{i64, i1}} %attempt, 1
+  br i1 %is_ours, label %work, label %none
+work:
+  %job_at = getelementptr i8, ptr %board, i64 {job}
+  %first_at = getelementptr i8, ptr %board, i64 {first}
+  %finished_at = getelementptr i8, ptr %board, i64 {finished}
+  %job = load ptr, ptr %job_at
+  %first = load i64, ptr %first_at
+  %piece = sub i64 %taken, %first
+  call void %job(ptr %arena, i64 %piece)
+  %before = atomicrmw add ptr %finished_at, i64 1 release
+  ret i1 true
+none:
+  ret i1 false
+}}
+
+; Take pieces until a field of the board equals `value`, or until it no longer does.
+define internal void @work_until(ptr %arena, ptr %board, i64 %field, i64 %value, i1 %equal) nounwind {{
+entry:
+  %field_at = getelementptr i8, ptr %board, i64 %field
+  br label %look
+look:
+  %idle = phi i64 [0, %entry], [0, %try], [%longer, %wait], [%longer, %yield]
+  %now = load atomic i64, ptr %field_at acquire, align 8
+  %is_equal = icmp eq i64 %now, %value
+  %is_over = icmp eq i1 %is_equal, %equal
+  br i1 %is_over, label %leave, label %try
+try:
+  %worked = call i1 @take(ptr %arena, ptr %board)
+  br i1 %worked, label %look, label %wait
+wait:
+  %longer = add i64 %idle, 1
+  %is_long = icmp ugt i64 %idle, {spins}
+  br i1 %is_long, label %yield, label %look
+yield:
+  %status = call i32 @sched_yield()
+  br label %look
+leave:
+  ret void
+}}
+
+define internal void @share(ptr %arena, ptr %board, ptr %job, i64 %pieces) nounwind {{
+  %posted_at = getelementptr i8, ptr %board, i64 {posted}
+  %job_at = getelementptr i8, ptr %board, i64 {job}
+  %first_at = getelementptr i8, ptr %board, i64 {first}
+  %first = load atomic i64, ptr %posted_at monotonic, align 8
+  %posted = add i64 %first, %pieces
+  store ptr %job, ptr %job_at
+  store i64 %first, ptr %first_at
+  store atomic i64 %posted, ptr %posted_at release, align 8
+  call void @work_until(ptr %arena, ptr %board, i64 {finished}, i64 %posted, i1 true)
+  ret void
+}}
+
+define void @help(ptr %arena, ptr %board, i64 %shift) nounwind {{
+  call void @work_until(ptr %arena, ptr %board, i64 {shift}, i64 %shift, i1 false)
+  ret void
+}}
+""".format(
+    posted=_POSTED,
+    taken=_TAKEN,
+    job=_JOB,
+    first=_FIRST,
+    shift=_SHIFT,
+    finished=_FINISHED,
+    spins=_SPINS_BEFORE_YIELDING,
+)
+_HELP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+
+def share(module: Module, caller: Function, board: int, job: str, pieces: int) -> None:
+    """Have `caller` get `job(arena, piece)` done for each piece. `board` is an arena address."""
+    module.declarations.add(_FUNCTIONS)
+    at = caller.advance("%arena", board, 1)
+    caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {job}, i64 {pieces})")
+
+
+class Team:
+    """Helper threads for one compiled module."""
+
+    def __init__(self, engine: Any, board: int, helpers: int) -> None:
+        self._engine, self._board, self._helpers = engine, board, helpers
+        self._help = _HELP(engine.get_function_address("help"))
+
+    def run(self, arena: Array, call: Callable[[], int]) -> int:
+        """Make a native call that works on `arena`, with helpers on duty until it returns."""
+        shift = arena[self._board + _SHIFT :][:8].view(np.int64)
+        try:
+            for _ in range(self._helpers):
+                _pool(os.getpid()).submit(self._work_shift, arena, int(shift[0]))
+            return call()
+        finally:
+            shift += 1
+
+    def _work_shift(self, arena: Array, shift: int) -> None:
+        # The arena and the code stay alive through this frame, however late the helper leaves.
+        self._help(arena.ctypes.data, arena.ctypes.data + self._board, shift)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(thread_name_prefix="tinygrad_mlp")
