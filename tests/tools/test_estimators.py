@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import subprocess
 import sys
@@ -209,6 +210,19 @@ def test_a_refused_call_leaves_the_fitted_classifier_as_it_was(settings, call, m
     assert_array_equal(classifier.predict_proba(X), before)
     assert_array_equal(classifier.classes_, SPECIES)
     assert len(classifier.loss_curve_) == 3
+
+
+def test_an_interrupted_warm_start_leaves_the_last_fit():
+    def interrupted(outputs, targets):
+        if next(steps) == 5:
+            raise KeyboardInterrupt
+        return tg.mse(outputs, targets)
+
+    regressor = MLPRegressor(warm_start=True, max_iter=10).fit(X, TARGETS)
+    before, steps = regressor.predict(X), itertools.count()
+    with pytest.raises(KeyboardInterrupt):
+        regressor.set_params(loss=interrupted).fit(X, TARGETS)
+    assert_array_equal(regressor.predict(X), before)
 
 
 def test_a_refused_first_call_leaves_it_unfitted():

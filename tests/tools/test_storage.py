@@ -213,6 +213,33 @@ def test_training_resumes_exactly(make, make_other, path):
     assert_same_tensors(model, other)
 
 
+@pytest.mark.parametrize("backend", ["eager", "numpy", "native"])
+def test_fit_resumes_exactly_from_the_file_alone(backend, path):
+    model = tg.MLP([4, 5, 3], dropout=0.3)
+    optimizer = tg.Adam(model.parameters(), tg.CosineDecay(0.1, 6))
+    settings = {"epochs": 3, "batch_size": 4, "backend": backend}
+    tg.fit(model, X, Y, optimizer=optimizer, **settings)
+    save(model, path, optimizer)
+    expected = tg.fit(model, X, Y, optimizer=optimizer, **settings)
+
+    loaded = load(path)
+    resumed = tg.Adam(loaded.parameters())
+    load(path, loaded, resumed)
+    assert tg.fit(loaded, X, Y, optimizer=resumed, **settings).loss == expected.loss
+    assert_same_tensors(model, loaded)
+
+
+def test_a_compiled_step_sees_what_is_loaded_under_it(path):
+    model = tg.MLP([4, 5, 3], dropout=0.3)
+    optimizer = tg.Adam(model.parameters(), 0.1)
+    step = tg.compile_step(model, tg.softmax_cross_entropy, optimizer, backend="numpy")
+    step(X, Y)
+    save(model, path, optimizer)
+    expected = [step(X, Y) for _ in range(3)]
+    load(path, model, optimizer)
+    assert [step(X, Y) for _ in range(3)] == expected
+
+
 def test_a_file_of_format_1_still_opens_and_resumes():
     known = json.loads((FIXTURES / "format-1.json").read_text())
     model = load(FIXTURES / "format-1.safetensors")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Self
@@ -129,11 +130,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             problem = self._problem(y, weights, is_new, **options)
             if is_new:
                 self._start(x, problem.outputs)
-            elif self._architecture() != self._built_as:
-                raise ValueError(
-                    "hidden_layer_sizes, activation and dropout cannot change while training "
-                    "continues. To start afresh, call fit with warm_start=False."
-                )
+            else:
+                self._resume()
             self._train(x, problem, is_partial)
         return self
 
@@ -166,6 +164,15 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         self._optimizer = AdamW(self._network.parameters())
         self._optimizer.shuffle_seed = seed
         self.loss_curve_: list[float] = []
+
+    def _resume(self) -> None:
+        if self._architecture() != self._built_as:
+            raise ValueError(
+                "hidden_layer_sizes, activation and dropout cannot change while training "
+                "continues. To start afresh, call fit with warm_start=False."
+            )
+        # Train a copy: if that diverges or is interrupted, the original is still there.
+        self._network, self._optimizer = deepcopy((self._network, self._optimizer))
 
     def _train(self, x: Array, problem: Problem, is_partial: bool) -> None:
         self._optimizer.lr = self.learning_rate_init
