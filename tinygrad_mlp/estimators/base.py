@@ -152,7 +152,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     def _start(self, x: Array, outputs: int) -> None:
         hidden, activation, dropout = self._built_as = self._architecture()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        # He's larger weights suit deep stacks. With a few layers, Glorot's generalize better.
+        # He's larger weights suit deep stacks. On small tables, Glorot's score a little better.
         self._network = MLP(
             [x.shape[1], *hidden, outputs],
             activation,

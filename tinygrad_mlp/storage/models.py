@@ -52,6 +52,16 @@ def _flags(module: Module) -> dict[str, bool]:
     return {flag: bool(getattr(module, flag)) for flag in flags}
 
 
+def _is_built_in(module: Module) -> bool:
+    """A subclass, or a patched instance, may compute anything: only its owner can rebuild it."""
+    if "forward" in vars(module):
+        return False
+    if type(module) is Dense or type(module) is LayerNorm:
+        own = module.named_tensors().values()
+        return all(w is None or any(w is t for t in own) for w in (module.weight, module.bias))
+    return type(module) in (Dropout, Sequential, MLP)
+
+
 def _architecture(module: Module, names: dict[int, str]) -> Record:
     def step(function: Any) -> str | Record:
         if isinstance(function, Module):
@@ -62,17 +72,9 @@ def _architecture(module: Module, names: dict[int, str]) -> Record:
         bias = None if layer.bias is None else names[id(layer.bias)]
         return {"sizes": list(layer.weight.shape), "weight": names[id(layer.weight)], "bias": bias}
 
-    # A subclass, or a patched instance, may compute anything: only its owner can rebuild it.
-    custom = {"type": "custom", "class": type(module).__name__}
-    if type(module) not in (Dense, LayerNorm, Dropout, Sequential, MLP) or "forward" in vars(
-        module
-    ):
-        return custom
+    if not _is_built_in(module):
+        return {"type": "custom", "class": type(module).__name__}
     match module:
-        case Dense() | LayerNorm() if id(module.weight) not in names or (
-            module.bias is not None and id(module.bias) not in names
-        ):
-            return custom
         case Dense():
             activation = None if module.activation is None else step(module.activation)
             settings = {**weights(module), "activation": activation}
