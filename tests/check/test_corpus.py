@@ -1,0 +1,64 @@
+"""The checker against generated and student-style programs. The benchmark runs the whole corpus."""
+
+import runpy
+from collections import Counter
+from itertools import combinations
+from pathlib import Path
+
+import corpus
+import numpy as np
+import pytest
+import students
+
+import tinygrad_mlp as tg
+
+ONE_SLIP = list(corpus.with_one_slip())
+
+
+@pytest.mark.parametrize("slip", corpus.SLIPS)
+def test_each_slip_is_caught_and_named(slip):
+    programs = [program for program in ONE_SLIP if program.slips[0][0] == slip]
+    sample = np.random.default_rng(len(slip)).choice(len(programs), 24, replace=False)
+    outcomes = Counter(corpus.outcome(programs[k], tg) for k in sample)
+    assert set(outcomes) <= {"named", "passed"}
+    assert outcomes["named"]
+
+
+def test_of_two_slips_the_one_nearer_the_loss_comes_first():
+    outcomes = Counter(corpus.outcome(program, tg) for program in corpus.with_two_slips(80))
+    assert set(outcomes) <= {"named", "unknown"}
+    assert outcomes["named"] >= 0.95 * 80
+
+
+def test_no_false_alarm_on_a_thousand_correct_networks():
+    assert [program for program in corpus.correct(1000) if not program.check(tg)] == []
+
+
+@pytest.mark.parametrize(
+    ("program", "slip"),
+    [(program, slip) for program, slips in students.SLIPS.items() for slip in (None, *slips)],
+)
+def test_student_programs(program, slip):
+    check = tg.verify_update if program.__name__.endswith("_step") else tg.verify
+    report = check(*program(slip))
+    assert [finding.kind for finding in report.findings] == ([slip] if slip else [])
+    unrecordable = program in (students.scalars_and_math, students.assigning_step)
+    assert report.method == ("finite differences" if unrecordable else "autodiff")
+
+
+@pytest.fixture(scope="module")
+def example():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "find_the_slips.py"))
+
+
+FROM_THE_LOSS = ("extra_derivative", "updated_too_early", "wrong_derivative_argument")
+
+
+@pytest.mark.parametrize("slips", [c for n in range(4) for c in combinations(FROM_THE_LOSS, n)])
+@pytest.mark.parametrize("row", [0, 70, 140])
+def test_the_three_slips_of_a_per_sample_network_alone_and_together(example, slips, row):
+    x, labels = tg.datasets.iris()
+    data = x[[row]] / 4, np.eye(3)[labels[[row]]], slips
+    functions = example["loss"], example["train_step"], example["initial_params"]()
+    report = tg.verify_update(*functions, *data, lr=example["LR"])
+    assert tuple(finding.kind for finding in report.findings) == slips

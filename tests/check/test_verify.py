@@ -1,0 +1,342 @@
+"""What `verify` and `verify_update` accept, refuse and say."""
+
+import inspect
+import math
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tg
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(9, 4)), RNG.normal(size=(9, 3))
+SHAPES = {"w1": (4, 5), "b1": (5,), "w2": (5, 3), "b2": (3,)}
+PARAMS = {name: RNG.normal(size=shape) for name, shape in SHAPES.items()}
+
+
+def loss(p, x, y, activation=np.tanh):
+    hidden = activation(x @ p["w1"] + p["b1"])
+    return np.sum((hidden @ p["w2"] + p["b2"] - y) ** 2) / 2
+
+
+def gradient(p, x, y, slope=lambda a: 1 - a**2):
+    a = np.tanh(x @ p["w1"] + p["b1"])
+    d2 = a @ p["w2"] + p["b2"] - y
+    d1 = d2 @ p["w2"].T * slope(a)
+    return {"w1": x.T @ d1, "b1": d1.sum(0), "w2": a.T @ d2, "b2": d2.sum(0)}
+
+
+def without_derivative(p, x, y):
+    return gradient(p, x, y, lambda a: 1)
+
+
+def altered(**changes):
+    def grad_fn(p, x, y):
+        grads = gradient(p, x, y)
+        return grads | {name: change(grads[name]) for name, change in changes.items()}
+
+    return grad_fn
+
+
+def unrecordable(p, x, y):
+    return loss({name: np.asarray(w) for name, w in p.items()}, x, y)
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_verify.py, line {first + next(k for k, s in enumerate(lines) if text in s)}"
+
+
+def test_the_message_names_the_parameters_the_line_and_the_remedy():
+    (finding,) = tg.verify(loss, without_derivative, PARAMS, X, Y).findings
+    assert (finding.parameter, finding.kind) == ("w1", "missing_derivative")
+    assert finding.message.startswith("w1 and b1 are wrong, w2 and b2 are right.")
+    assert f"tanh ({line_of(loss, 'hidden =')})" in finding.message
+    assert "multiply the error by 1 - a**2 there" in finding.message
+
+
+def test_a_report_in_a_terminal_a_notebook_and_an_assert():
+    report = tg.verify(loss, without_derivative, PARAMS, X, Y)
+    assert not report
+    table = [line.split() for line in str(report).splitlines()[3:7]]
+    assert [(row[0], row[-1]) for row in table] == [
+        ("w1", "WRONG"), ("b1", "WRONG"), ("w2", "right"), ("b2", "right"),
+    ]  # fmt: skip
+    assert max(map(len, str(report).splitlines())) <= 88
+    assert report._repr_html_().count("<tr>") == 5
+    with pytest.raises(AssertionError, match="missing_derivative: w1 and b1 are wrong"):
+        assert report
+
+
+def test_names_stay_text_in_html():
+    name = "<script>{}</script>"
+    report = tg.verify(lambda p: np.sum(p[name] ** 2), lambda p: p, {name: Y})
+    assert "<script>" not in report._repr_html_()
+    assert report._repr_html_().count("&lt;script&gt;{}") == 2
+
+
+def test_a_list_is_described_by_the_names_that_it_is_unpacked_into():
+    def listed(params):
+        weight, bias = params
+        return np.sum((X @ weight + bias) ** 2)
+
+    report = tg.verify(listed, lambda p: [None, None], [PARAMS["w1"], PARAMS["b1"]])
+    assert [row.name for row in report.rows] == ["weight", "bias"]
+    assert (report.findings[0].parameter, kinds(report)) == (0, ["zero"])
+
+
+Pair = namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack", "key"),
+    [
+        (lambda a: a, lambda p: p, 0),
+        (lambda a: [None, a], lambda p: p[1], 1),
+        (lambda a: Pair(None, a), lambda p: p.b, 1),
+        (lambda a: {"layer": [a]}, lambda p: p["layer"][0], ("layer", 0)),
+    ],
+)
+@pytest.mark.parametrize("value", [Y, 0.7, np.arange(1, 4), tg.Tensor(Y, requires_grad=True)])
+def test_containers_and_leaves(pack, unpack, key, value):
+    def total(p):
+        return np.sum(np.sin(unpack(p)))
+
+    assert tg.verify(total, lambda p: pack(np.cos(unpack(p))), pack(value))
+    (finding,) = tg.verify(total, lambda p: pack(-np.cos(unpack(p))), pack(value)).findings
+    assert (finding.parameter, finding.kind) == (key, "sign")
+
+
+def in_place(p, x, y):
+    grads = gradient(p, x, y)
+    for name in p:
+        p[name] -= 0.01 * grads[name]
+    x[:] = 0
+    return grads
+
+
+def returning(p, x, y):
+    return {name: p[name] - 0.01 * g for name, g in gradient(p, x, y).items()}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        in_place,
+        returning,
+        lambda p, x, y: p.update(returning(p, x, y)),
+        lambda p, x, y: (loss(p, x, y), returning(p, x, y)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_styles_of_step_and_the_users_arrays_are_untouched(step, dtype):
+    params, x = {name: w.astype(dtype) for name, w in PARAMS.items()}, X.astype(dtype)
+    assert tg.verify_update(loss, step, params, x, Y, lr=0.01)
+    report = tg.verify_update(loss, step, params, x, Y, lr=0.1)
+    assert kinds(report) == ["scale"]
+    assert "lr=0.1" in report.findings[0].message
+    assert all(np.array_equal(params[name], w.astype(dtype)) for name, w in PARAMS.items())
+    assert np.array_equal(x, X.astype(dtype))
+
+
+def test_a_step_that_only_rebinds_its_local_names():
+    report = tg.verify_update(loss, lambda p, x, y: None, PARAMS, X, Y)
+    assert kinds(report) == ["zero"]
+    assert "w -= lr * dw" in report.findings[0].message
+
+
+def test_a_step_that_writes_to_the_original_weights_is_undone():
+    params = {name: w.copy() for name, w in PARAMS.items()}
+    with pytest.raises(ValueError, match="changed the original weights"):
+        tg.verify_update(loss, lambda p, x, y: in_place(params, x, y), params, X, Y)
+    assert all(np.array_equal(params[name], w) for name, w in PARAMS.items())
+
+
+def test_a_loss_that_stores_its_weights_is_left_holding_arrays():
+    stored = {}
+    assert tg.verify(lambda p, x, y: stored.update(p) or loss(stored, x, y), gradient, PARAMS, X, Y)
+    assert all(
+        type(stored[k]) is np.ndarray and np.array_equal(stored[k], PARAMS[k]) for k in PARAMS
+    )
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "grad_fn", "message"),
+    [
+        (loss, lambda *a: list(gradient(*a).values()), "same structure.*a dict.*a list of 4"),
+        (loss, lambda *a: {"dw1": X}, r"same structure.*\['dw1'\]"),
+        (loss, lambda *a: (1.0, gradient(*a)), "same structure.*a tuple of 2"),
+        (loss, lambda *a: None, "same structure.*returned None"),
+        (lambda p, x, y: x @ p["w1"], gradient, r"single number.*\(9, 5\)"),
+        (lambda *a: (loss(*a), X), gradient, "single number.*a tuple of 2"),
+        (lambda *a: None, gradient, "single number.*None"),
+        (lambda *a: loss(*a) + RNG.random(), gradient, "loss is random"),
+        (loss, altered(b1=lambda g: g + RNG.random()), "different results"),
+        (lambda p, x, y: loss(PARAMS, x, y), gradient, "does not change when params does"),
+        (lambda *a: loss(*a) * np.nan, gradient, "loss is not finite"),
+    ],
+)
+def test_what_cannot_be_checked_gets_its_own_message(loss_fn, grad_fn, message):
+    with pytest.raises(ValueError, match=message):
+        tg.verify(loss_fn, grad_fn, PARAMS, X, Y)
+
+
+@pytest.mark.parametrize("lr", [0, -0.1, math.nan])
+def test_the_learning_rate_must_be_positive(lr):
+    with pytest.raises(ValueError, match="lr must be"):
+        tg.verify_update(loss, returning, PARAMS, X, Y, lr=lr)
+
+
+@pytest.mark.parametrize("loss_fn", [loss, unrecordable])
+@pytest.mark.parametrize(
+    ("changes", "kind", "words"),
+    [
+        ({"b1": lambda g: g[None]}, None, ""),
+        ({"b1": lambda g: g[:, None]}, "shape", "(5, 1) for a parameter of shape (5,)"),
+        ({"b1": lambda g: g[:2]}, "shape", "(2,) for a parameter"),
+        ({"b1": np.sum}, "shape", "Give np.sum an axis"),
+        ({"w1": np.transpose}, "transposed", "transpose"),
+        ({"w1": lambda g: g / 9}, "scale", "N = 9 is the batch size"),
+        ({"w1": lambda g: g * 2 / 27}, "scale", "2/N/C"),
+        ({"w1": lambda g: g * 1.234}, "scale", "1.234 times"),
+        ({"w1": lambda g: g + 0.3 * PARAMS["w1"]}, "penalty", "an extra 0.3 * w"),
+        ({"w1": lambda g: g - 0.3 * np.sign(PARAMS["w1"])}, "penalty", "lacks 0.3 * np.sign(w)"),
+        ({"w1": lambda g: g * np.inf}, "nonfinite", "NaN or infinity"),
+        ({"w1": lambda g: g + np.eye(4, 5, 4)}, "unknown", "worst element is w1[0, 4]"),
+        ({"w1": lambda g: g * (1 + 1e-3 * np.eye(4, 5))}, "unknown", "cosine"),
+    ],
+)
+def test_the_diagnoses_that_need_no_graph(loss_fn, changes, kind, words):
+    report = tg.verify(loss_fn, altered(**changes), PARAMS, X, Y)
+    assert [(f.parameter, f.kind) for f in report.findings] == [(p, kind) for p in changes if kind]
+    assert all(words in finding.message for finding in report.findings)
+
+
+def test_a_lone_number_proves_no_factor():
+    report = tg.verify(lambda w: np.sum(w**3), lambda w: 2.6 * w, np.array([0.7]))
+    assert kinds(report) == ["unknown"]
+
+
+def assigning(p, x, y):
+    hidden = np.zeros((9, 5))
+    hidden[:] = np.tanh(x @ p["w1"] + p["b1"])
+    return np.sum((hidden @ p["w2"] + p["b2"] - y) ** 2) / 2
+
+
+def with_math(p, x, y):
+    errors = np.tanh(x @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"] - y
+    return math.hypot(*errors.ravel()) ** 2 / 2
+
+
+def closing_over_x(p, x, y):
+    hidden = np.tanh(X.dot(p["w1"]) + p["b1"])
+    return np.sum((hidden @ p["w2"] + p["b2"] - y) ** 2) / 2
+
+
+def partly_detached(p, x, y):
+    part = (loss(p, x, y) / 1000).item()
+    return 0.999 * loss(p, x, y) + part
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "culprit"),
+    [
+        (unrecordable, "np.asarray"),
+        (assigning, "hidden[:]"),
+        (with_math, "math.hypot"),
+        (closing_over_x, "X.dot"),
+        (partly_detached, ".item()"),
+    ],
+)
+def test_finite_differences_take_over_and_name_the_line(loss_fn, culprit):
+    report = tg.verify(loss_fn, gradient, PARAMS, X, Y)
+    assert report.ok
+    assert report.method == "finite differences"
+    assert line_of(loss_fn, culprit) in report.notes[0]
+    (finding,) = tg.verify(loss_fn, without_derivative, PARAMS, X, Y).findings
+    assert (finding.parameter, finding.kind) == ("w1", "unknown")
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda *a: float(loss(*a)),
+        lambda *a: loss(*a).item(),
+        lambda *a: -float(-3 * loss(*a)) / 3,
+        lambda p, x, y: sum(float(loss(p, *row)) for row in zip(x, y, strict=True)),
+        lambda *a: np.array([[1.0]]) * loss(*a),
+        lambda *a: loss(*a, tg.define_op("mine", np.tanh, lambda g, out, x: g * (1 - out**2))),
+    ],
+)
+def test_ways_of_writing_a_loss_that_keep_the_graph(loss_fn):
+    assert kinds(tg.verify(loss_fn, without_derivative, PARAMS, X, Y)) == ["missing_derivative"]
+
+
+def test_autodiff_is_not_trusted_over_the_loss_itself():
+    broken = tg.define_op("broken", np.tanh, lambda grad, out, x: grad)
+    assert not tg.verify(lambda *a: loss(*a, broken), without_derivative, PARAMS, X, Y)
+    assert tg.verify(lambda *a: loss(*a, broken), gradient, PARAMS, X, Y)
+
+
+def test_a_large_unrecordable_loss_is_measured_along_directions():
+    w, calls = RNG.normal(size=(80, 80)), []
+
+    def total(w):
+        calls.append(1)
+        return np.sum(np.sin(np.asarray(w)))
+
+    assert tg.verify(total, np.cos, w)
+    assert len(calls) < 100
+    assert kinds(tg.verify(total, lambda w: np.cos(w).T, w)) == ["transposed"]
+    assert kinds(tg.verify(total, lambda w: np.cos(w) + 0.1 * np.eye(80, k=79), w)) == ["unknown"]
+
+
+@pytest.mark.parametrize("convert", [lambda w: w, np.asarray])
+@pytest.mark.parametrize("slope_at_zero", [0, 0.5, 1])
+def test_any_slope_at_a_kink_will_do(convert, slope_at_zero):
+    def total(w):
+        return np.sum(np.maximum(convert(w), 0))
+
+    w = np.array([0.0, 1.0, -1.0, 0.0])
+    assert tg.verify(total, lambda w: np.heaviside(w, slope_at_zero), w)
+    assert not tg.verify(total, np.ones_like, w)
+
+
+def test_overflow_is_looked_for_in_the_users_own_dtype():
+    def softmax(z):
+        return np.exp(z) / np.exp(z).sum()
+
+    def total(z):
+        return np.log(np.exp(z).sum())
+
+    z = np.array([99.0, 100.0])
+    assert tg.verify(total, softmax, z)
+    for overflowing in (z.astype(np.float32), 10 * z):
+        report = tg.verify(total, softmax, overflowing)
+        assert kinds(report) == ["nonfinite"]
+        assert f"exp ({line_of(total, 'return')})" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("params", "x", "y", "words"),
+    [
+        (PARAMS, X, Y, None),
+        (PARAMS, X[:1], Y[:1], "a batch of one"),
+        (PARAMS, X * 1e4, Y, "saturated"),
+        ({name: 0 * w for name, w in PARAMS.items()}, X, 0 * Y, "all gradients are near zero"),
+    ],
+)
+def test_a_weak_pass_says_so(params, x, y, words):
+    report = tg.verify(loss, gradient, params, x, y)
+    assert report.ok
+    assert any(words in note for note in report.notes) if words else not report.notes
+
+
+def test_it_works_inside_no_grad():
+    with tg.no_grad():
+        assert kinds(tg.verify(loss, without_derivative, PARAMS, X, Y)) == ["missing_derivative"]

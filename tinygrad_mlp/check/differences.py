@@ -1,0 +1,141 @@
+"""Finite differences that choose their own step, and know how far to trust the result."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tinygrad_mlp.check.reference import Reference
+from tinygrad_mlp.engine.dispatch import Array
+
+Point: TypeAlias = list[Array]  # a value for each parameter
+
+CLEAR_OF_KINKS = 1e-3  # a nudge that leaves room for several steps
+
+_SHRINK = 7.3  # not a round number, or steps could agree merely by being rounded alike
+_MOST_STEPS = 16
+_MOST_ELEMENTS = 1000  # beyond this many in all, large arrays are probed along directions
+_DIRECTIONS = 6
+
+
+class Slope(NamedTuple):
+    """A measured derivative. It is `rough` if no step was short enough to see a smooth curve."""
+
+    value: float
+    doubt: float
+    rough: bool
+
+
+class Gauge:
+    """Measures the slopes of a scalar `function` at `point`.
+
+    `precision` is the function's relative rounding error, and `terms` is the size of the numbers
+    that it adds up, if they are larger than its result.
+    """
+
+    def __init__(
+        self, function: Callable[[Point], float], point: Point, precision: float, terms: float = 1
+    ) -> None:
+        self.function, self.point = function, point
+        self.centre = function(point)
+        size = max(abs(self.centre), terms)
+        self.noise = max(2 * precision * size, self._jitter())
+        self.first_step = min((self.noise / size) ** 0.25, 0.02)
+        self.met_kink = False
+
+    def gradient(self, rtol: float) -> list[Reference]:
+        """The gradient with respect to each array of the point."""
+        rng = np.random.default_rng(0)
+        is_small = sum(array.size for array in self.point) <= _MOST_ELEMENTS
+        references = []
+        for k, array in enumerate(self.point):
+            if is_small or array.size <= 2 * _DIRECTIONS:
+                directions, units = None, _scale(array).ravel()
+                moves = np.diag(units)
+            else:
+                moves = np.stack([random_direction(array, rng).ravel() for _ in range(_DIRECTIONS)])
+                directions, units = moves, np.ones(_DIRECTIONS)
+            slopes = [self.slope({k: move.reshape(array.shape)}) for move in moves]
+            values, doubt, rough = np.reshape(slopes, (-1, 3)).T
+            self.met_kink |= bool(rough.any())
+            references.append(
+                Reference(array.shape, values / units, doubt / units, rtol, directions)
+            )
+        return references
+
+    def slope(self, direction: dict[int, Array]) -> Slope:
+        """The derivative along `direction`, which moves the arrays that it has an entry for.
+
+        A long step is misled by curvature and a short one by rounding, so we shorten the step
+        until two in a row agree. A central difference can agree with itself at a kink too, so
+        we also watch the gap between the left and right slopes: on a smooth curve it shrinks
+        with the step, and at a kink it stays.
+        """
+        best = Slope(0.0, math.inf, rough=True)
+        step = self.first_step
+        last_central, last_gap = self._differences(direction, step)
+        for _ in range(_MOST_STEPS):
+            step /= _SHRINK
+            central, gap = self._differences(direction, step)
+            rounding = self.noise / step
+            discord = abs(central - last_central) + abs(gap - last_gap / _SHRINK)
+            doubt = 4 * (discord + rounding)
+            if discord <= 4 * rounding + 1e-7 * abs(central) < math.inf:
+                return Slope(central, doubt, rough=False)
+            if doubt < best.doubt:
+                best = Slope(central, doubt, rough=doubt > 1e-3 * abs(central))
+            if rounding * _SHRINK > 1e-3 * best.doubt and best.rough:
+                break  # any shorter, and rounding could pass a kink off as a smooth curve
+            if rounding * _SHRINK > best.doubt:
+                break
+            last_central, last_gap = central, gap
+        return best
+
+    def _jitter(self) -> float:
+        """The rounding error that the function really has: it may cancel, or use float32 inside.
+
+        Over tiny steps a smooth curve is a parabola, so its third differences are all rounding.
+        """
+        direction = dict(enumerate(nudges(self.point, 1, at_zero=0)))
+        values = [self._moved(direction, k * 3e-7) for k in range(1, 11)]
+        return float(np.nan_to_num(np.median(abs(np.diff(values, 3))), posinf=0))
+
+    def _differences(self, direction: dict[int, Array], step: float) -> tuple[float, float]:
+        """The central difference, and the right slope less the left one."""
+        ahead, behind = self._moved(direction, step), self._moved(direction, -step)
+        return (ahead - behind) / (2 * step), (ahead - 2 * self.centre + behind) / step
+
+    def _moved(self, direction: dict[int, Array], step: float) -> float:
+        point = list(self.point)
+        for k, move in direction.items():
+            point[k] = np.asarray(point[k] + step * move)
+        try:
+            return self.function(point)
+        except (ValueError, OverflowError):  # the step left the function's domain
+            return math.nan
+
+
+def random_direction(array: Array, rng: np.random.Generator) -> Array:
+    """A direction that moves every element, large ones in proportion to their size."""
+    return np.asarray(rng.standard_normal(array.shape) * _scale(array) / math.sqrt(array.size or 1))
+
+
+def nudges(point: Point, size: float, at_zero: float = 1) -> Point:
+    """A small random move for each element, in proportion to it."""
+    rng = np.random.default_rng(0)
+    lengths = (np.where(array, _magnitude(array), at_zero) for array in point)
+    return [size * rng.uniform(0.5, 1, length.shape) * length for length in lengths]
+
+
+def nudged(point: Point, size: float) -> Point:
+    """A point close by. Zeros and ties, which is where kinks lie, do not survive the move."""
+    return [np.asarray(a + move) for a, move in zip(point, nudges(point, size), strict=True)]
+
+
+def _magnitude(array: Array) -> Array:
+    return np.where(np.isfinite(array), abs(array), 0)
+
+
+def _scale(array: Array) -> Array:
+    return np.asarray(np.maximum(_magnitude(array), 1))

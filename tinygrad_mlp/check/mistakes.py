@@ -1,0 +1,312 @@
+"""The mistakes that show no simple pattern. Each is a twist to plant in a replay.
+
+A twist is called as `twist(step, pull, error, inputs)` in place of the right rule, `pull`. No twist
+knows any derivative: it only misuses the right one, as a person would.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.check.activations import UNNAMED, Activation, formula, textbook_slope
+from tinygrad_mlp.check.network import Edge, Inputs, Network, Pull, Replay, Twist, Twists, edges
+from tinygrad_mlp.check.patterns import Clue, Counts
+from tinygrad_mlp.check.report import listing
+from tinygrad_mlp.check.tape import Step, evaluate, leading_to
+from tinygrad_mlp.engine.dispatch import Array, Value
+from tinygrad_mlp.ops.activations import ACTIVATIONS
+from tinygrad_mlp.ops.elementwise import divide, multiply
+from tinygrad_mlp.ops.indexing import index
+from tinygrad_mlp.ops.softmax import softmax, softmax_op
+
+_LEGEND = {"z": "z is its input", "a": "a is its output"}
+_FEW = 4  # up to this many places are also tried one at a time
+
+
+class Mistake(NamedTuple):
+    """What to say, and what to plant to find out whether it is true."""
+
+    clue: Clue
+    twists: Twists
+
+
+@dataclass
+class Scene:
+    """A layer whose gradient is wrong, and the `steps` from it up to the next layer."""
+
+    replay: Replay
+    layer: list[int]
+    steps: list[Step]
+    names: list[str]
+    counts: Counts
+    claims: list[Array]
+    rate: Callable[[Callable[[float], Twists]], float]  # the learning rate, known or fitted
+
+    @property
+    def network(self) -> Network:
+        return self.replay.network
+
+    def suspects(self) -> list[Mistake]:
+        """Every mistake that could have been made here, the likelier ones first."""
+        families = (
+            _activations,
+            _softmax,
+            _outputs,
+            _dropout,
+            _early_updates,
+            _overwrites,
+            _repeats,
+        )
+        return [mistake for family in families for mistake in family(self)]
+
+    def incoming(self) -> list[Edge]:
+        """The edges by which the error arrives at these steps."""
+        own = set(self.steps)
+        return [(s, k) for s, k in edges(self.network.steps) if s.inputs[k] in own]
+
+
+def _mistake(kind: str, story: str, where: str, twists: Twists) -> Mistake:
+    return Mistake(Clue(kind, f"Your gradient is what results when {story}", where, 2), twists)
+
+
+def _at(steps: Sequence[Step], twist: Twist) -> Twists:
+    return dict.fromkeys(edges(steps), twist)
+
+
+def _lines(steps: Sequence[Step]) -> str:
+    return listing(str(step.site) for step in steps)
+
+
+def _groups(steps: Sequence[Step], alike: Callable[[Step], Hashable]) -> list[list[Step]]:
+    """The sets of steps that one slip could affect: all that are alike, one line's, or just one."""
+    keys = [alike, lambda step: (alike(step), step.site)] + [id] * (len(steps) <= _FEW)
+    groups: dict[Hashable, list[Step]] = {}
+    for key, step in product(keys, steps):
+        groups.setdefault((key, key(step)), []).append(step)
+    return [list(group) for group in dict.fromkeys(map(tuple, groups.values()))]
+
+
+def _skip(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+    return error
+
+
+def _twice(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+    return pull(pull(error, inputs), inputs)
+
+
+def _drop(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+    return pull(np.zeros_like(error), inputs)
+
+
+def _activations(scene: Scene) -> Iterator[Mistake]:
+    """An activation's derivative left out, repeated, or given the wrong argument."""
+    found = [step for step in scene.steps if isinstance(step.op, Activation)]
+    for steps in _groups(found, lambda step: step.op.name):
+        name = steps[0].op.name
+        where, remedy = f"{name} ({_lines(steps)})", _remedy(name)
+        aside = " A mask of `a >= 0` does this too: it lets everything through." * (name == "relu")
+        story = f"the derivative of {{}} is left out: {remedy}{aside}"
+        yield _mistake("missing_derivative", story, where, _at(steps, _skip))
+
+        story = "the error is multiplied by the derivative of {} once too often."
+        if not scene.network.depth[steps[0]]:
+            story += " With cross-entropy, output minus target already includes it."
+        yield _mistake("extra_derivative", story, where, _at(steps, _twice))
+
+        for slip, twist in _wrong_arguments(name, scene.counts):
+            story = f"the derivative of {{}} {slip}. Instead, {remedy}"
+            yield _mistake("wrong_derivative_argument", story, where, _at(steps, twist))
+
+
+def _remedy(name: str) -> str:
+    if name == UNNAMED:
+        return "multiply the error there by its derivative at its own input."
+    factor = formula(name)
+    legend = [text for x, text in _LEGEND.items() if re.search(rf"\b{x}\b", factor)]
+    return f"multiply the error by {factor} there, where {listing(legend)}."
+
+
+def _wrong_arguments(name: str, counts: Counts) -> Iterator[tuple[str, Twist]]:
+    """The ways to misuse a derivative, be it written in terms of the input z or the output a."""
+
+    def in_z(step: Any, x: Array) -> Value:
+        return step.op.slope(x)
+
+    def in_a(step: Step, x: Array) -> Value:
+        return textbook_slope(name, x, x)
+
+    def given_a(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+        return error * in_z(step, step.out)
+
+    def given_z(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+        return error * in_a(step, inputs[0])
+
+    def given_error(slope: Callable[[Step, Array], Value], unit: float, as_factor: bool) -> Twist:
+        def twist(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+            return slope(step, unit * error) * (error if as_factor else 1 / unit)
+
+        return twist
+
+    yield "is given the activation's output where it expects its input", given_a
+    if name != UNNAMED:
+        yield "is given the activation's input where it expects its output", given_z
+    # The user's error may be a multiple of ours: they may divide by N last, or negate it.
+    n, c = counts.batch or 1, counts.outputs or 1
+    units = dict.fromkeys(a * b for a in (1, -1, 0.5, -0.5) for b in (1, n, n * c))
+    slopes = [in_z] if name == UNNAMED else [in_z, in_a]
+    for unit, slope, as_factor in product(units, slopes, (False, True)):
+        yield "is applied to the error, as in f'(error)", given_error(slope, unit, as_factor)
+
+
+def _softmax(scene: Scene) -> Iterator[Mistake]:
+    """Y - T taken for the error at the logits, under a loss that is not cross-entropy."""
+    if steps := [step for step in scene.steps if step.op is softmax_op]:
+        story = (
+            "the derivative of softmax ({}) is left out. Only with cross-entropy does it cancel; "
+            "with any other loss, the error has to pass back through softmax."
+        )
+        yield _mistake("missing_derivative", story, _lines(steps), _at(steps, _skip))
+
+
+def _outputs(scene: Scene) -> Iterator[Mistake]:
+    """The error at the last layer multiplied by a derivative that it does not need."""
+    steps = [step for step in scene.network.outputs if step in scene.steps]
+    if not steps:
+        return
+
+    def extra(name: str, change: Callable[[Array, Array], Array], remedy: str) -> Mistake:
+        story = f"the error at the output ({{}}) is multiplied by the derivative of {name}. "
+        twists = _at(steps, lambda step, pull, error, inputs: pull(change(error, step.out), inputs))
+        return _mistake("extra_derivative", story + remedy, _lines(steps), twists)
+
+    def diagonal(axis: int, error: Array, z: Array) -> Value:
+        # Taken element by element, softmax has the same formula for its slope as the sigmoid.
+        return error * textbook_slope("sigmoid", z, softmax(z, axis))
+
+    def jacobian(axis: int, error: Array, z: Array) -> Value:
+        return softmax_op.pull_back(0, error, softmax(z, axis), [z], {"axis": axis})
+
+    def elementwise(name: str, error: Array, z: Array) -> Value:
+        return error * textbook_slope(name, z, ACTIVATIONS[name](z))
+
+    included = "With cross-entropy, output minus target already includes it: remove that factor."
+    for axis, change in product(range(min(s.out.ndim for s in steps)), (diagonal, jacobian)):
+        yield extra("softmax", partial(change, axis), included)
+    for name in ACTIVATIONS:
+        remedy = included if name == "sigmoid" else "That is for the hidden layers only."
+        yield extra(name, partial(elementwise, name), remedy)
+
+
+def _dropout(scene: Scene) -> Iterator[Mistake]:
+    """A mask that the forward pass applies and the backward pass forgets."""
+
+    def is_mask(x: Value) -> bool:
+        return np.size(x) > 1 and not np.all(x) and len(np.unique(x)) == 2
+
+    def is_rescaling(step: Step) -> bool:
+        return step.op in (multiply, divide) and [np.size(x) for x in step.constants] == [1]
+
+    network = scene.network
+    masked = [
+        step
+        for step in scene.steps
+        if step.op is multiply and network.depth[step] and any(map(is_mask, step.constants))
+    ]
+    story = "the mask at {} is left out of the backward pass: multiply the error by it there too."
+    for steps in _groups(masked, lambda _: None):
+        beside = [x for step in steps for x in (*step.sources, *network.users[step])]
+        for skipped in (steps, steps + list(filter(is_rescaling, beside))):
+            yield _mistake("missing_derivative", story, _lines(steps), _at(skipped, _skip))
+
+
+def _early_updates(scene: Scene) -> Iterator[Mistake]:
+    """The error sent back through weights that have already taken their step."""
+    network, point = scene.network, scene.replay.point
+    places = [
+        (step, position)
+        for step, position in scene.incoming()
+        if step.inputs[position] not in network.weights
+        and len(step.sources) == 2
+        and step.inputs[1 - position] in network.weights
+        and step.op.name in ("matmul", "multiply")
+    ]
+    weights = {step.inputs[1 - position] for step, position in places}
+    moved = {k for weight in weights for k in network.behind[weight]}
+    if not moved or any(scene.claims[k].shape != point[k].shape for k in moved):
+        return
+    recipe = list(dict.fromkeys(s for w in weights for s in leading_to(w, network.steps)))
+
+    def twists(rate: float) -> Twists:
+        updated = {network.parameters[k]: point[k] - rate * scene.claims[k] for k in moved}
+        values = evaluate(recipe, updated)
+
+        def twist(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+            pairs = zip(step.inputs, inputs, strict=True)
+            return pull(error, [values[x] if x in weights else old for x, old in pairs])
+
+        return dict.fromkeys(places, twist)
+
+    story = (
+        "the error passes back through {} after the update, not before. Compute all the "
+        "gradients first, and only then change the weights."
+    )
+    names = listing(scene.names[k] for k in sorted(moved))
+    where = f"{names} (used at {_lines([step for step, _ in places])})"
+    yield _mistake("updated_too_early", story, where, twists(scene.rate(twists)))
+
+
+def _overwrites(scene: Scene) -> Iterator[Mistake]:
+    """`=` for `+=`: of the uses of a weight or a hidden value, only one sends its share back."""
+    network = scene.network
+    story = (
+        "only one use counts ({}). Whatever is used more than once gets the sum of the "
+        "gradients from all its uses: write += instead of =."
+    )
+
+    def keeping(choice: int, shared: Sequence[Sequence[Edge]]) -> Twists:
+        return {edge: _drop for uses in shared for edge in uses if edge != uses[choice]}
+
+    reused = [k for k in scene.layer if len(network.uses[k]) > 1]
+    for group in [reused] * bool(reused) + [[k] for k in reused] * (len(reused) > 1):
+        shared = [network.uses[k] for k in group]
+        count = min(map(len, shared))
+        for choice in (0, -1, *(range(1, count - 1) if count <= _FEW else ())):
+            lines = _lines([uses[choice][0] for uses in shared])
+            yield _mistake("not_accumulated", story, f"the one at {lines}", keeping(choice, shared))
+
+    forks = [
+        step
+        for step in scene.steps
+        if len(network.users[step]) > 1 and network.depth[step] and step not in network.weights
+    ]
+    for steps, choice in product(_groups(forks, lambda _: None), (0, -1)):
+        shared = [[(u, k) for u, k in edges(network.users[s]) if u.inputs[k] is s] for s in steps]
+        where = f"of the value made at {_lines(steps)}"
+        yield _mistake("not_accumulated", story, where, keeping(choice, shared))
+
+
+def _repeats(scene: Scene) -> Iterator[Mistake]:
+    """`grad[rows] += error`, which keeps only the last error for a row that comes up twice."""
+
+    def last_only(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+        whole, *indices = inputs
+        picked = index(np.arange(whole.size).reshape(whole.shape), *indices, **step.settings)
+        _, from_the_end = np.unique(picked.ravel()[::-1], return_index=True)
+        keep = np.zeros(picked.shape)
+        keep.flat[picked.size - 1 - from_the_end] = 1
+        return pull(error * keep, inputs)
+
+    story = (
+        "a repeated index at {} counts only once. `grad[rows] += error` does not add up "
+        "repeats; np.add.at(grad, rows, error) does."
+    )
+    lookups = [step for step in scene.steps if step.op is index and len(step.inputs) > 1]
+    for steps in _groups([s for s in lookups if isinstance(s.inputs[0], Step)], lambda _: None):
+        yield _mistake("not_accumulated", story, _lines(steps), _at(steps, last_only))

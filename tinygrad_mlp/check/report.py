@@ -1,0 +1,127 @@
+"""The outcome of a check, and how it looks in a terminal, in a notebook and in a failed assert."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from textwrap import fill
+from typing import Any, NamedTuple
+
+from tinygrad_mlp.engine.trees import Path
+
+_COLUMNS = ("parameter", "shape", "relative error", "verdict")
+_WIDTH = 88
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One mistake. `parameter` is the key or index of the parameter where it first shows."""
+
+    parameter: Any
+    kind: str
+    message: str
+
+
+class Row(NamedTuple):
+    """How one parameter fared. `error` is None where there was nothing to compare."""
+
+    name: str
+    shape: tuple[int, ...]
+    error: float | None
+    verdict: str
+
+    def cells(self) -> tuple[str, ...]:
+        error = "-" if self.error is None else f"{self.error:.1e}"
+        return self.name, str(self.shape), error, self.verdict
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A row for each parameter, the findings with the root cause first, and notes on the check.
+
+    It is truthy when all is well. `method` says where the true gradient came from: "autodiff"
+    or "finite differences" (or "inspection", if the loss had no finite value to differentiate).
+    """
+
+    rows: list[Row]
+    findings: list[Finding]
+    notes: list[str]
+    method: str
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was found."""
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        table = [_COLUMNS, *(row.cells() for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        paragraphs = [
+            fill(f"{label}: {text}", _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+            for label, text in self._remarks()
+        ]
+        return "\n\n".join([self._headline(), "\n".join(lines), *paragraphs])
+
+    def __repr__(self) -> str:
+        # One line with the root cause, because this is what pytest shows of a failed assert.
+        if self.ok:
+            return f"<{' '.join([self._headline(), *self.notes])}>"
+        return f"<{self.findings[0].kind}: {self.findings[0].message}>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Iterable[str], style: str = "") -> str:
+            opening = f'<{tag} style="text-align: left;{style}">'
+            return "<tr>" + "".join(f"{opening}{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        rows = [
+            line("td", row.cells(), " color: #d33; font-weight: bold" * (row.verdict == "WRONG"))
+            for row in self.rows
+        ]
+        remarks = [f"<p><b>{escape(a)}:</b> {escape(b)}</p>" for a, b in self._remarks()]
+        return (
+            f"<div><p><b>{self._headline()}</b></p>"
+            f"<table>{line('th', _COLUMNS)}{''.join(rows)}</table>{''.join(remarks)}</div>"
+        )
+
+    def _headline(self) -> str:
+        return f"The gradient is {'right' if self.ok else 'wrong'} (checked by {self.method})."
+
+    def _remarks(self) -> list[tuple[str, str]]:
+        findings = [(finding.kind, finding.message) for finding in self.findings]
+        return findings + [("Note", note) for note in self.notes]
+
+
+class Label(NamedTuple):
+    """A parameter's `key` for programs, and its `name` for people."""
+
+    key: Any
+    name: str
+
+    @classmethod
+    def at(cls, path: Path, container: str) -> Label:
+        """The label of the leaf at `path`: "w1" in a dict, "params[0]" in a list."""
+        named = bool(path) and isinstance(path[0], str)
+        head, rest = (path[0], path[1:]) if named else (container, path)
+        key = path if len(path) > 1 else path[0] if path else 0
+        return cls(key, head + "".join(f"[{part!r}]" for part in rest))
+
+
+def listing(words: Iterable[str], most: int = 6) -> str:
+    """The distinct words as English: "a", "a and b", "a, b and c"."""
+    *others, last = dict.fromkeys(words)
+    if len(others) >= most:
+        others, last = others[: most - 1], f"{len(others) - most + 2} more"
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def are(names: Sequence[str], what: str) -> str:
+    """A clause such as "w1 is wrong" or "w1 and b1 are wrong"."""
+    return f"{listing(names)} {'is' if len(names) == 1 else 'are'} {what}"

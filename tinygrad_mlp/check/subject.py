@@ -1,0 +1,240 @@
+"""The user's functions, called on copies of their arrays, with their results checked for form."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.differences import Point
+from tinygrad_mlp.check.reference import largest, precision_of
+from tinygrad_mlp.check.report import Label
+from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.trees import (
+    Tree,
+    leaves,
+    leaves_like,
+    leaves_with_paths,
+    map_leaves,
+    rebuild,
+)
+
+
+class Subject:
+    """A loss, and a function that claims to give its gradient."""
+
+    role = "gradient function"
+    lr: float | None = None
+
+    def __init__(
+        self, loss_fn: Callable[..., Any], claim_fn: Callable[..., Any], params: Tree, args: Tree
+    ) -> None:
+        self.loss_fn, self.claim_fn, self.params, self.args = loss_fn, claim_fn, params, args
+        self.labels = [Label.at(path, "params") for path, _ in leaves_with_paths(params)]
+        for names in map(_unpacked_names, (loss_fn, claim_fn)):
+            if isinstance(params, list | tuple) and len(names) == len(params) == len(self.labels):
+                self.labels = list(map(Label, (label.key for label in self.labels), names))
+        self.names = [label.name for label in self.labels]
+        self.given = [_floats(leaf, "Each parameter must be") for leaf in leaves(params)]
+        if not self.given:
+            raise ValueError("There is nothing to verify: params holds no arrays.")
+
+    def arguments(self, point: Sequence[Any]) -> tuple[Any, ...]:
+        """Fresh arguments for one call. The data is given at least the precision of `point`."""
+        dtype = np.result_type(*(array.dtype for array in point))
+
+        def fresh(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return leaf.astype(np.result_type(leaf, dtype) if is_float(leaf) else leaf.dtype)
+            is_rng = isinstance(leaf, np.random.Generator | np.random.RandomState)
+            return deepcopy(leaf) if is_rng else leaf  # so that every call draws the same numbers
+
+        params = rebuild(self.params, (array.copy() for array in point))
+        return params, *map_leaves(fresh, self.args)
+
+    def raw_loss(self, point: Point) -> Array:
+        """The loss at `point`, in the dtype in which it was returned."""
+        result = self.loss_fn(*self.arguments(point))
+        if result is None or isinstance(result, tuple | list | dict):
+            raise ValueError(
+                f"The loss must be a single number, but your function returned {_form(result)}. "
+                "Return the loss, and nothing else."
+            )
+        loss = _floats(result, "The loss must be")
+        if loss.size != 1:
+            raise ValueError(
+                f"The loss must be a single number, but yours has shape {loss.shape}. Sum or "
+                "average it over the samples, whichever your gradient assumes."
+            )
+        return loss
+
+    def loss(self, point: Point) -> float:
+        return float(self.raw_loss(point).item())
+
+    def claims(self, point: Point) -> list[Array]:
+        """The user's gradient for each parameter."""
+        result = self._call(self.arguments(point))
+        try:
+            found = leaves_like(self.params, result, "gradient")
+        except ValueError:
+            found = None
+        if found is None or result is None:
+            raise self._wrong_structure(result)
+        return [
+            np.zeros_like(array) if leaf is None else _aligned(self._array(leaf, result), array)
+            for leaf, array in zip(found, point, strict=True)
+        ]
+
+    def blur(self, array: Array, precision: float) -> float:
+        """The error that reading the claim off the user's result adds to it."""
+        return 0.0
+
+    def require_repeatable(self) -> None:
+        """Raise if two calls with the same arguments disagree, as then nothing can be compared."""
+        if not repeats(lambda: [self.raw_loss(self.given)]):
+            raise ValueError(
+                "The loss is random: calls with the same arguments gave different values, so it "
+                "has no one gradient. Draw the dropout mask or the batch outside and pass it in, "
+                "or pass a np.random.Generator as an argument: each call then gets the same draws."
+            )
+        if not repeats(lambda: self.claims(self.given)):
+            raise ValueError(
+                f"Your {self.role} gave different results for the same arguments. It draws random "
+                "numbers, or keeps something between calls, such as momentum or a sum of "
+                "gradients that is never reset to zero."
+            )
+
+    def _call(self, arguments: tuple[Any, ...]) -> Any:
+        result = self.claim_fn(*arguments)
+        overwritten = [
+            (original, saved)
+            for original, saved in zip(leaves(self.params), self.given, strict=True)
+            if is_float(original) and not np.array_equal(original, saved, equal_nan=True)
+        ]
+        for original, saved in overwritten:
+            original[...] = saved
+        if overwritten:
+            raise ValueError(
+                f"Your {self.role} changed the original weights (now restored), not the copies "
+                "that it was given. Take the weights from its first argument."
+            )
+        return result
+
+    def _array(self, leaf: Any, result: Any) -> Array:
+        try:
+            return _floats(leaf, "Each result must be")
+        except ValueError:
+            raise self._wrong_structure(result) from None
+
+    def _wrong_structure(self, result: Any) -> ValueError:
+        return ValueError(
+            f"Your {self.role} must return one array for each parameter, in the same structure: "
+            f"params is {_form(self.params)}, but it returned {_form(result)}."
+        )
+
+
+class UpdateSubject(Subject):
+    """A loss and a training step. The claimed gradient is what the step subtracted, over `lr`."""
+
+    role = "training step"
+    lr: float
+
+    def __init__(self, *parts: Any, lr: float) -> None:
+        if not 0 < lr < np.inf:
+            raise ValueError(f"lr must be the positive learning rate that the step uses, not {lr}.")
+        super().__init__(*parts)
+        self.lr = float(lr)
+
+    def claims(self, point: Point) -> list[Array]:
+        arguments = self.arguments(point)
+        result = self._call(arguments)
+        held = leaves_like(self.params, arguments[0], "updated parameters")
+        changed = not all(map(np.array_equal, held, point))
+        returned = self._weights_in(result)
+        if returned is None and not changed and isinstance(result, tuple | list | dict):
+            raise self._wrong_structure(result)
+        # A step that works in place may well return something else, such as its gradients.
+        if returned and (not changed or any(a is b for a, b in zip(returned, held, strict=True))):
+            held = returned
+        return [
+            self._rate_of_change(old, _aligned(self._array(new, result), old))
+            for old, new in zip(point, held, strict=True)
+        ]
+
+    def blur(self, array: Array, precision: float) -> float:
+        return 4 * precision * largest(array) / self.lr
+
+    def _weights_in(self, result: Any) -> list[Any] | None:
+        """The weights in a result that is the weights alone, or a pair such as (weights, loss)."""
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        for part in (result, *result) if is_pair else (result,):
+            try:
+                found = leaves_like(self.params, part, "result")
+                ranks = [_floats(leaf, "Each weight must be").ndim for leaf in found]
+            except ValueError:
+                continue
+            if all(rank or not old.ndim for rank, old in zip(ranks, self.given, strict=True)):
+                return found
+        return None
+
+    def _rate_of_change(self, old: Array, new: Array) -> Array:
+        try:
+            return np.asarray((old - new) / self.lr, new.dtype)
+        except ValueError:
+            return new  # only its shape will be looked at
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether `leaf` is an ndarray of floats."""
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+
+
+def repeats(compute: Callable[[], list[Array]]) -> bool:
+    """Whether `compute` gives the same arrays every time, up to rounding."""
+    first = compute()
+    slack = [16 * precision_of(array) * largest(array[np.isfinite(array)]) for array in first]
+    return all(
+        a.shape == b.shape and np.allclose(a, b, rtol=0, atol=atol, equal_nan=True)
+        for _ in range(2)
+        for a, b, atol in zip(first, compute(), slack, strict=True)
+    )
+
+
+def _floats(leaf: Any, demand: str) -> Array:
+    array = leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{demand} made of real numbers, which {_form(leaf)} is not.")
+    return array if is_float(array) else array.astype(np.float64)
+
+
+def _aligned(claim: Array, parameter: Array) -> Array:
+    """Drop leading axes of length one, as in (1, C) for (C,): they do an update no harm."""
+    ndim = max(claim.ndim, parameter.ndim)
+    padded = [(1,) * (ndim - array.ndim) + array.shape for array in (claim, parameter)]
+    return claim.reshape(parameter.shape) if padded[0] == padded[1] else claim
+
+
+def _unpacked_names(function: Callable[..., Any]) -> list[str]:
+    """What `function` calls its parameters, if it has a line like `w1, b1, w2, b2 = params`."""
+    try:
+        source, first = (
+            inspect.getsource(function),
+            next(iter(inspect.signature(function).parameters)),
+        )
+    except (OSError, TypeError, ValueError, StopIteration):
+        return []
+    line = re.search(rf"^\s*((?:[^\W_]\w*, *)+[^\W_]\w*) *= *{first}\s*$", source, re.MULTILINE)
+    return re.findall(r"\w+", line[1]) if line else []
+
+
+def _form(tree: Tree) -> str:
+    if isinstance(tree, dict):
+        return f"a dict with keys {list(tree)}"
+    if isinstance(tree, list | tuple):
+        return f"a {type(tree).__name__} of {len(tree)} ({', '.join(map(_form, tree[:8]))})"
+    if isinstance(tree, np.ndarray | Tensor):
+        return f"an array of shape {tree.shape}"
+    return "None" if tree is None else f"a {type(tree).__name__}"
