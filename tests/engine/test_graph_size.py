@@ -99,20 +99,20 @@ def test_memory_is_linear_in_the_number_of_nodes():
     assert large - medium == pytest.approx(medium - small, rel=0.05)
 
 
-@pytest.mark.parametrize("touched", [False, True])
+@pytest.mark.parametrize("kind", ["weight", "edited weight", "edited frozen weight", "ndarray"])
 @pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w.reshape(100, -1)])
-def test_a_weight_used_many_times_is_not_copied_each_time(view, touched):
-    w, constant = leaf(np.eye(100)), np.eye(100)
-    if touched:
-        w.data[0, 0] = 1
+def test_a_weight_used_many_times_is_not_copied_each_time(view, kind):
+    w = np.eye(100) if kind == "ndarray" else tg.Tensor(np.eye(100), "frozen" not in kind)
+    if "edited" in kind:
+        w.data[0, 0] = 2
 
     def recur():
-        h = np.ones(100)
+        h = leaf(np.ones(100))
         for _ in range(200):
-            h = h @ view(w) @ constant
+            h = h @ view(w)
         h.sum().backward()
 
-    assert traced_bytes(recur)[1] < 20 * constant.nbytes
+    assert traced_bytes(recur)[1] < 20 * np.eye(100).nbytes
 
 
 def _row_loop(x):

@@ -27,6 +27,16 @@ def test_a_reused_input_buffer(size):
     assert w.grad.tolist() == [4] * (size - 1) + [9]
 
 
+def test_views_of_one_buffer_are_told_apart():
+    w, buffer = leaf(np.zeros((20, 20))), np.arange(800.0).reshape(40, 20)
+    views = [buffer[:20], buffer[20:], buffer[:20].T, buffer[::2], buffer[:20]]
+    expected, total = sum(views), sum(w * view for view in views).sum()
+    buffer[:] = 0
+    total = total + (w * buffer[:20]).sum()
+    total.backward()
+    assert_array_equal(w.grad, expected)
+
+
 def test_a_buffer_whose_zero_only_changes_sign():
     w, buffer = leaf(np.ones(1000)), np.zeros(1000)
     first = w * buffer

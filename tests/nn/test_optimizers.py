@@ -164,6 +164,14 @@ def test_an_update_of_the_wrong_shape_changes_no_weight():
     assert a.item() == 1
 
 
+@pytest.mark.parametrize("backend", ["eager", "numpy", "native"])
+def test_a_custom_optimizer_runs_on_each_back_end(backend):
+    model = tg.Dense(1, 1, bias=False, init=lambda rng, shape: np.ones(shape), dtype=np.float32)
+    optimizer = Custom(model.parameters(), lambda w, step: w.data - step / 4)
+    tg.fit(model, [[1.0]], [5.0], tg.mse, optimizer, epochs=2, backend=backend)
+    assert_array_equal(model.weight.data, np.float32([[2.75]]), strict=True)
+
+
 def test_a_subclass_can_scale_the_rate():
     class Halved(tg.SGD):
         def updates(self, grads, rate):

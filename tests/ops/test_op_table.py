@@ -1,5 +1,8 @@
 """What must hold for every row of the op table."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from finite_differences import (
@@ -40,6 +43,12 @@ def assert_same(actual, expected, dtype):
 
 def test_every_op_and_numpy_function_has_a_row():
     assert {*OPS, *(function.__name__ for function in IMPLEMENTATIONS)} == set(TABLE)
+
+
+def test_the_manual_lists_every_numpy_function():
+    page = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"`(?:linalg\.)?(\w+)`", page))
+    assert {function.__name__ for function in IMPLEMENTATIONS} - listed == {"getitem"}
 
 
 def test_each_op_is_run_by_its_own_row():

@@ -60,12 +60,6 @@ class Op:
             elif not isinstance(given, _IMMUTABLE):
                 values[position] = np.asarray(given)
                 writable.append(position)
-
-        recorded = wanted and recording.get()
-        if recorded:
-            for position in writable:
-                if position or self.reads_first_input:
-                    values[position] = snapshot(values[position])
         if any_tensor and not self.is_built_in:
             values = [_read_only(value) for value in values]
             settings = map_leaves(_frozen, settings)
@@ -76,10 +70,15 @@ class Op:
             return out
         if not (self.is_built_in and isinstance(out, _HAS_SHAPE)):
             out = self._adopt(out)
-        elif writable and not (recorded and self.reads_first_input) and _may_be_view(out, values):
-            out = out.copy()
-        if not recorded or not self._has_gradient(out):
+        elif writable and _may_be_view(out, values):
+            out = snapshot(out)
+        if not wanted or not recording.get() or not self._has_gradient(out):
             return wrap(out)
+
+        # Backward must see the values as they are now, whatever anyone writes in the meantime.
+        for position in writable:
+            if position or self.reads_first_input:
+                values[position] = snapshot(values[position])
         caller = user_frame()
         node = Node(self, inputs, wanted, values, settings, out, caller.f_code, caller.f_lasti)
         return wrap(out, node)

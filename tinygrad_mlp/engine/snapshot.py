@@ -8,8 +8,8 @@ from tinygrad_mlp.engine.dispatch import Array, Value
 
 _CHEAPER_TO_COPY = 1024  # bytes
 
-# The last copy of each array, by the array's id, for as long as some graph holds that copy.
-_latest: WeakValueDictionary[int, Array] = WeakValueDictionary()
+# The last copy of each array, for as long as some graph holds that copy.
+_latest: WeakValueDictionary[object, Array] = WeakValueDictionary()
 
 
 def snapshot(array: Value) -> Value:
@@ -18,9 +18,11 @@ def snapshot(array: Value) -> Value:
         return array
     if array.nbytes <= _CHEAPER_TO_COPY or array.dtype.hasobject:
         return array.copy()
-    copy = _latest.get(id(array))
+    # `w.T` is a new object each time, so a view is known by the memory that it shows.
+    key = id(array) if array.base is None else (array.ctypes.data, array.shape, array.strides)
+    copy = _latest.get(key)
     if copy is None or not _same_bits(copy, array):
-        copy = _latest[id(array)] = array.copy()
+        copy = _latest[key] = array.copy()
     return copy
 
 
