@@ -23,23 +23,22 @@ class Var:
     args: tuple[Any, ...] = ()  # Vars and Python numbers
     settings: Settings = field(default_factory=dict)
     constant: Array | None = None
+    # The name of the built-in op that makes this Var; or "input", "constant" or "foreign".
+    kind: str = field(init=False)
+    sources: list[Var] = field(init=False)  # the arguments that are Vars
+
+    def __post_init__(self) -> None:
+        if self.op is None:
+            self.kind = "input" if self.constant is None else "constant"
+        else:
+            self.kind = self.op.name if OPS.get(self.op.name) is self.op else "foreign"
+        self.sources = [arg for arg in self.args if isinstance(arg, Var)]
 
     @classmethod
     def of(cls, value: Any) -> Var:
         """A constant."""
         array = np.array(value)
         return cls(array.shape, array.dtype, constant=array)
-
-    @property
-    def kind(self) -> str:
-        """The name of the built-in op that makes this Var, or what else it is."""
-        if self.op is None:
-            return "input" if self.constant is None else "constant"
-        return self.op.name if OPS.get(self.op.name) is self.op else "foreign"
-
-    @property
-    def sources(self) -> list[Var]:
-        return [arg for arg in self.args if isinstance(arg, Var)]
 
     @property
     def is_elementwise(self) -> bool:

@@ -63,7 +63,16 @@ class _Scheduler:
             if not step.is_elementwise:
                 self._place(step)
         self._require(self.program.outputs)
-        return sorted(set(self.task_of.values()), key=lambda task: task.rank)
+        return self._checks_first(sorted(set(self.task_of.values()), key=lambda task: task.rank))
+
+    def _checks_first(self, tasks: list[Task]) -> list[Task]:
+        """State can be updated in place only once no check can fail any more."""
+        urgent = {task for task in tasks if task.steps[0].kind == "holds"}
+        for task in reversed(tasks):
+            if task in urgent:
+                bases = (self.layouts[var].base for var in task.operands)
+                urgent.update(self.task_of[base] for base in bases if base in self.task_of)
+        return sorted(tasks, key=lambda task: task not in urgent)
 
     def _require(self, variables: list[Var]) -> None:
         for var in variables:

@@ -11,6 +11,7 @@ from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels, primitives, team
 from tinygrad_mlp.compiler.native.batches import BatchLoop, can_loop, define_loop
 from tinygrad_mlp.compiler.native.ir import Function, Module
+from tinygrad_mlp.compiler.native.loops import LONG_STEPS
 from tinygrad_mlp.compiler.native.lowering import Lowering
 from tinygrad_mlp.compiler.native.target import Target, host, load
 from tinygrad_mlp.compiler.native.transpose import crosses
@@ -24,6 +25,7 @@ from tinygrad_mlp.engine.dispatch import Array
 _SMALL_PRODUCT = 1 << 21
 _LARGEST_PRODUCT = 1 << 31
 _WORTH_A_TEAM = 1 << 21
+_NARROW = 16  # columns
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
@@ -51,7 +53,10 @@ class Assembly:
 
     def _add(self, program: Program, state: int) -> None:
         rows = row_wise(program, program.inputs[state:])
-        choices = [Arrangement(program, chosen, self._in_vectors) for chosen in (set(), rows)]
+        narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
+        choices = [
+            Arrangement(program, chosen, self._in_vectors) for chosen in (set(), narrow, rows)
+        ]
         layouts = min(choices, key=self._cycles)
         tasks = schedule(layouts, partial(_fuses, layouts=layouts))
         plan = Plan(layouts, tasks, state, self.plans[-1].end if self.plans else 0)
@@ -89,8 +94,10 @@ class Assembly:
                 total += vectors * step.args[0].shape[1] / 2
             elif whole is not step and axis in step.settings["axis"]:
                 total += vectors + 4 * step.size
+            elif step.kind in LONG_STEPS:  # a short run is over before its steps can overlap
+                total += 14 * vectors + 30 * runs * (whole.shape[axis] < 4 * lanes)
             else:
-                total += vectors * {"copy": 3, "exp": 6, "tanh": 8}.get(step.kind, 0.7)
+                total += vectors * (3 if step.kind == "copy" else 0.7)
         return total
 
     def _segment(self, tasks: list[Task], plan: Plan) -> str:

@@ -16,7 +16,7 @@ from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.tasks import Task
 
-_LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
+LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
 Pointers = dict[Var, str]
 
 
@@ -36,7 +36,7 @@ class _Stretch(NamedTuple):
 
 def work_per_element(task: Task) -> int:
     """Roughly how many instructions the task's steps come to."""
-    return sum(20 if step.kind in _LONG_STEPS else 1 for step in task.steps)
+    return sum(20 if step.kind in LONG_STEPS else 1 for step in task.steps)
 
 
 class LoopKernel:
@@ -87,11 +87,12 @@ class LoopKernel:
         """Several registers at once keep the processor busy while each waits on its last step."""
         sizes = [var.dtype.itemsize for var in task.steps if var.dtype.kind == "f"]
         width = target.vector_bytes // min(sizes, default=4)
-        work = work_per_element(task)
         is_scattered = any(stride not in (0, 1) for stride in self._inner.strides.values())
-        most = 1 if is_scattered or work > 60 else 2 if work > 8 else 4
+        most = 1 if is_scattered or work_per_element(task) > 60 else 4
         vectors, leftover = divmod(self._inner.length, width)
-        together = max(1, min(most, vectors))
+        # A group that divides them evenly spares a copy of the loop's body, and compile time.
+        even = [n for n in range(2, most + 1) if vectors % n == 0]
+        together = max(even, default=most) if vectors > most else max(vectors, 1)
         groups, spare = divmod(vectors, together)
         stretches = [
             _Stretch(0, groups, together * width),

@@ -1,0 +1,71 @@
+"""Timing, one process per measurement, and tables."""
+
+import multiprocessing
+import os
+import platform
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+
+RUN_SECONDS = 0.5
+REPEATS = 5
+
+
+def in_own_process(function, *args):
+    """Run in a fresh interpreter, so that no contender inherits another's threads or caches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def seconds(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def seconds_each(run):
+    """The time per unit of `run(units)`: the best of several runs of about RUN_SECONDS."""
+    units = 1
+    while (taken := seconds(run, units)) < RUN_SECONDS / 2:
+        units = max(units + 1, int(units * min(30, RUN_SECONDS / taken)))
+    return min(taken, *(seconds(run, units) for _ in range(REPEATS - 1))) / units
+
+
+def seconds_per_call(function, *args):
+    def run(calls):
+        for _ in range(calls):
+            function(*args)
+
+    return seconds_each(run)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def figure(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def print_row(*cells):
+    print(
+        "| " + " | ".join(c if isinstance(c, str) else figure(c) for c in cells) + " |", flush=True
+    )
+
+
+def print_header(title, *columns):
+    print(f"\n{title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_geometric_mean(what, ratios):
+    print(f"\nGeometric mean of {what}: {statistics.geometric_mean(ratios):.2f}x", flush=True)
+
+
+def print_machine():
+    packages = ["numpy", "llvmlite", "jax", "torch", "scikit-learn", "autograd"]
+    print(f"{platform.machine()}, {os.cpu_count()} cores; Python {platform.python_version()}")
+    print(", ".join(f"{name} {metadata.version(name)}" for name in packages))

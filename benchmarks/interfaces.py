@@ -1,0 +1,164 @@
+"""Time everything but steady training: prediction, transforms, starting up, and "auto".
+
+python benchmarks/interfaces.py [prediction] [transforms] [startup] [auto]
+"""
+
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import harness
+import numpy as np
+from contenders import our_fit, our_parts
+from workloads import LARGE, SMALL
+
+
+def _predict(tool, work, rows):
+    x = np.random.default_rng(0).standard_normal((rows, work.sizes[0]), work.dtype)
+    if tool == "ours":
+        model = our_parts(work)[0]
+    else:
+        from sklearn.neural_network import MLPClassifier
+
+        warnings.simplefilter("ignore")
+        model = MLPClassifier(work.sizes[1:-1], activation="tanh", max_iter=1).fit(*work.data())
+    seconds = harness.seconds_per_call(model.predict, x)
+    tracemalloc.start()
+    model.predict(x)
+    return seconds * 1e6, tracemalloc.get_traced_memory()[1] / 2**20
+
+
+def prediction():
+    columns = "ours, us", "scikit-learn, us", "times as fast", "our MB", "their MB"
+    harness.print_header("predict", "model", "rows", *columns)
+    for work in (SMALL[0], SMALL[2]):
+        for rows in (1, 1_000_000):
+            ours, theirs = (harness.in_own_process(_predict, t, work, rows) for t in ("ours", "sk"))
+            ratio = theirs[0] / ours[0]
+            harness.print_row(work.name, rows, ours[0], theirs[0], ratio, ours[1], theirs[1])
+
+
+def _transform(tool, transform, name):
+    if tool == "ours":
+        import tinygrad_mlp as library
+
+        xp = np
+    else:
+        import autograd as library
+        import autograd.numpy as xp
+    rng = np.random.default_rng(0)
+    a, labels, point = rng.normal(size=(20, 6)), rng.choice([-1.0, 1.0], 20), rng.normal(size=6)
+    function = {
+        "Rosenbrock": lambda x: xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2),
+        "logistic loss": lambda w: xp.mean(xp.log(1 + xp.exp(-labels * (a @ w)))) + xp.sum(w * w),
+        "tanh layer": lambda x: xp.tanh(a @ x + 1),
+        "softmax": lambda x: xp.exp(x) / xp.sum(xp.exp(x)),
+    }[name]
+    transformed = getattr(library, transform)(function)
+    return harness.seconds_per_call(transformed, point) * 1e6, transformed(point)
+
+
+def transforms():
+    harness.print_header("Microseconds per call", "", "of", "ours", "autograd", "times as fast")
+    scalar, vector = ["Rosenbrock", "logistic loss"], ["tanh layer", "softmax"]
+    for transform, names in (("grad", scalar), ("jacobian", vector), ("hessian", scalar)):
+        for name in names:
+            (ours, result), (theirs, expected) = (
+                harness.in_own_process(_transform, tool, transform, name) for tool in ("ours", "ag")
+            )
+            np.testing.assert_allclose(result, expected, rtol=1e-9, atol=1e-12)
+            harness.print_row(transform, name, ours, theirs, theirs / ours)
+
+
+# Each trains 4-16-3 on Iris with Adam, for 100 epochs in batches of 32.
+_LOAD = (
+    "import numpy as np; data = np.load(sys.argv[1]); x, y = data[:, :4], data[:, 4].astype(int)"
+)
+_SCRIPTS = {
+    "ours": "import tinygrad_mlp as tg; tg.fit(tg.MLP([4, 16, 3]), x, y)",
+    "scikit-learn": """
+from sklearn.neural_network import MLPClassifier
+MLPClassifier([16], "tanh", batch_size=32, max_iter=100).fit(x, y)
+""",
+    "PyTorch": """
+import torch
+x, y = torch.tensor(x).float(), torch.tensor(y)
+model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3))
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(100):
+    for rows in torch.randperm(150).split(32):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+""",
+    "JAX": """
+import jax, jax.numpy as jnp
+rng = np.random.default_rng(0)
+w = [rng.normal(size=shape).astype("f") / 3 for shape in [(4, 16), (16,), (16, 3), (3,)]]
+m = v = [np.zeros_like(weight) for weight in w]
+def loss(w, x, y):
+    return -jnp.mean(jax.nn.log_softmax(jnp.tanh(x @ w[0] + w[1]) @ w[2] + w[3])[np.arange(len(y)), y])
+@jax.jit
+def step(w, m, v, t, x, y):
+    g = jax.grad(loss)(w, x, y)
+    m = [0.9 * a + 0.1 * b for a, b in zip(m, g)]
+    v = [0.999 * a + 0.001 * b * b for a, b in zip(v, g)]
+    size = 1e-3 * jnp.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+    return [a - size * b / (jnp.sqrt(c) + 1e-8) for a, b, c in zip(w, m, v)], m, v
+for epoch in range(100):
+    for k, rows in enumerate(np.split(rng.permutation(150), [32, 64, 96, 128])):
+        w, m, v = step(w, m, v, 5.0 * epoch + k + 1, x[rows], y[rows])
+jax.block_until_ready(w)
+""",
+}
+
+
+def startup():
+    import tinygrad_mlp as tg
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := f"{folder}/iris.npy", np.column_stack(tg.datasets.iris()))
+        times = {}
+        for name, script in _SCRIPTS.items():
+            command = [sys.executable, "-W", "ignore", "-c", f"import sys; {_LOAD}\n{script}", path]
+            times[name] = min(harness.seconds(subprocess.check_call, command) for _ in range(7))
+    harness.print_header("A new process that trains Iris", "", "seconds", "times ours")
+    for name, seconds in times.items():
+        harness.print_row(name, seconds, seconds / times["ours"])
+
+
+def _whole_run(work, steps, backend):
+    work = replace(work, batches=min(steps, 10))
+    return harness.seconds(our_fit(work, backend), steps // work.batches)
+
+
+def auto():
+    """Each run is the first in its process, so it pays for all its compiling and importing."""
+    lengths = [1, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000]
+    harness.print_header('Time of "auto" over that of the best', "steps", *lengths)
+    for work in [*SMALL, LARGE[0]]:
+        ratios, backends = [], ["auto", "eager", "numpy", "native"]
+        for steps in lengths:
+            run = partial(harness.in_own_process, _whole_run, work, steps)
+            times = {backend: run(backend) for backend in backends}
+            best = min(times[backend] for backend in backends[1:])
+            if best < 2:
+                times = {name: min(taken, run(name), run(name)) for name, taken in times.items()}
+                best = min(times[backend] for backend in backends[1:])
+            ratios.append(times["auto"] / best)
+            # A back end that native code has left far behind only falls further behind.
+            backends = [b for b in backends if b == "auto" or times[b] < 2 * times["native"]]
+            if best > 2:
+                break
+        harness.print_row(work.name, *ratios, *[""] * (len(lengths) - len(ratios)))
+
+
+if __name__ == "__main__":
+    harness.print_machine()
+    suites = {suite.__name__: suite for suite in (prediction, transforms, startup, auto)}
+    for suite in sys.argv[1:] or suites:
+        suites[suite]()
