@@ -101,7 +101,8 @@ rng = np.random.default_rng(0)
 w = [rng.normal(size=shape).astype("f") / 3 for shape in [(4, 16), (16,), (16, 3), (3,)]]
 m = v = [np.zeros_like(weight) for weight in w]
 def loss(w, x, y):
-    return -jnp.mean(jax.nn.log_softmax(jnp.tanh(x @ w[0] + w[1]) @ w[2] + w[3])[np.arange(len(y)), y])
+    z = jnp.tanh(x @ w[0] + w[1]) @ w[2] + w[3]
+    return -jnp.mean(jax.nn.log_softmax(z)[np.arange(len(y)), y])
 @jax.jit
 def step(w, m, v, t, x, y):
     g = jax.grad(loss)(w, x, y)

@@ -26,7 +26,7 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_page_runs(page, tmp_path):
     """In a process of its own, as a reader would run it."""
     missing = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]

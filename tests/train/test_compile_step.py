@@ -116,7 +116,7 @@ def test_later_steps_change_nothing_that_was_handed_out(backend):
         (X, np.where(Y, 2, 0), "Label 2 .* 0 to 1"),
         (X, Y - 1, "Label -1"),
         (X, Y / 2, "Label 0.5"),
-        (np.where(X == X[4, 1], np.nan, X), Y, "row 4, column 1"),
+        (np.where(X[4, 1] == X, np.nan, X), Y, "row 4, column 1"),
         (X[:, :2], Y, "3 features"),
         (X, Y[:5], "8 rows"),
         (X[:0], Y[:0], "no rows"),

@@ -38,7 +38,7 @@ def row_wise(program: Program, batch: list[Var]) -> set[Var]:
     """The Vars whose first axis is the first axis of the `batch` inputs."""
     rows = {var for var in batch if var.ndim}
     for step in program.steps:
-        if step.kind == "matmul" or step.kind == "reshape" or step.kind in REDUCTIONS:
+        if step.kind in ("matmul", "reshape", *REDUCTIONS):
             parents = step.sources[:1]
         else:
             parents = [var for var in step.sources if step.is_elementwise and var.ndim == step.ndim]

@@ -69,7 +69,7 @@ class Source:
             self._lines.append(f"if not {self._name(args[0])}: return True")
         elif step.kind in ("astype", "copy"):
             self._lines.append(f"{self._name(out)}[...] = {self._name(args[0])}")
-        elif step.kind == "matmul" and step.ndim == 2:
+        elif step.kind == "matmul" and all(arg.ndim == 2 for arg in step.args):
             self._add_product(args[0], args[1], out)
         elif step.kind == "sum" and step.dtype.kind == "f" and _is_small_matrix(args[0]):
             self._add_sum(args[0], out)

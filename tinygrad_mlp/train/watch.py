@@ -6,6 +6,7 @@ stay live, as inputs of the program. Anything else that changes calls for a new 
 
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -18,6 +19,7 @@ import numpy as np
 from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, Array
 from tinygrad_mlp.engine.op import OPS, Op
 from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.optim import Optimizer
 
 _LIBRARY = __name__.partition(".")[0]
@@ -80,7 +82,7 @@ class Watch:
             self._arrays.append((thing, thing.tobytes()))
         elif isinstance(thing, tuple):
             return thing
-        elif isinstance(thing, list | dict):
+        elif isinstance(thing, list | dict | set | deque):
             return self._follow(thing.values() if isinstance(thing, dict) else thing)
         elif isinstance(thing, partial):
             return thing.func, thing.args, thing.keywords
@@ -90,7 +92,7 @@ class Watch:
             return ()
         elif isinstance(thing, FunctionType | type):
             self.is_pure &= _package(thing) == _LIBRARY
-            return () if _package(thing) in _SETTLED else self._code_parts(thing)
+            return () if _is_settled(thing) else self._code_parts(thing)
         elif not (isinstance(thing, np.ufunc) and thing in IMPLEMENTATIONS):
             return self._object_parts(thing)
         return ()
@@ -98,7 +100,9 @@ class Watch:
     def _object_parts(self, thing: Any) -> Iterable[Any]:
         package = _package(thing if isinstance(thing, ModuleType) else type(thing))
         self.is_pure &= package == _LIBRARY and not isinstance(thing, Op)
-        is_open = package == _LIBRARY or package not in _SETTLED or type(thing) is SimpleNamespace
+        is_open = (
+            package == _LIBRARY or not _is_settled(type(thing)) or type(thing) is SimpleNamespace
+        )
         if isinstance(thing, ModuleType) or not is_open:
             return ()
         if not hasattr(thing, "__dict__"):
@@ -117,7 +121,7 @@ class Watch:
         scopes += [  # such as `config.rate`, after `import config`
             vars(module)
             for name, module in code.__globals__.items()
-            if name in names and inspect.ismodule(module) and _package(module) not in _SETTLED
+            if name in names and inspect.ismodule(module) and not _is_settled(module)
         ]
         visible = [(scope, name) for scope in scopes for name in sorted(names) if name in scope]
         cells = code.__closure__ or ()
@@ -131,6 +135,12 @@ class Watch:
 def _package(thing: Any) -> str:
     name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
     return str(name).partition(".")[0]
+
+
+def _is_settled(code: Any) -> bool:
+    """Whether a class, function or module is a library's, with nothing in it that users change."""
+    is_users_part = isinstance(code, type) and issubclass(code, Module | Optimizer)
+    return _package(code) in ({_LIBRARY} if is_users_part else _SETTLED)
 
 
 def _names(code: CodeType) -> Iterator[str]:

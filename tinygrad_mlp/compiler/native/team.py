@@ -24,13 +24,13 @@ _POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
 BOARD_BYTES = 2 * LINE
 _SPINS_BEFORE_YIELDING = 2000
 
-_FUNCTIONS = """
+_FUNCTIONS = f"""
 declare i32 @sched_yield()
 
 ; Do one piece, if one is waiting.
 define internal i1 @take(ptr %arena, ptr %board) nounwind {{
-  %posted_at = getelementptr i8, ptr %board, i64 {posted}
-  %taken_at = getelementptr i8, ptr %board, i64 {taken}
+  %posted_at = getelementptr i8, ptr %board, i64 {_POSTED}
+  %taken_at = getelementptr i8, ptr %board, i64 {_TAKEN}
   %taken = load atomic i64, ptr %taken_at monotonic, align 8
   %posted = load atomic i64, ptr %posted_at acquire, align 8
   %is_waiting = icmp slt i64 %taken, %posted
@@ -41,9 +41,9 @@ claim:
   %is_ours = extractvalue {{i64, i1}} %attempt, 1
   br i1 %is_ours, label %work, label %none
 work:
-  %job_at = getelementptr i8, ptr %board, i64 {job}
-  %first_at = getelementptr i8, ptr %board, i64 {first}
-  %finished_at = getelementptr i8, ptr %board, i64 {finished}
+  %job_at = getelementptr i8, ptr %board, i64 {_JOB}
+  %first_at = getelementptr i8, ptr %board, i64 {_FIRST}
+  %finished_at = getelementptr i8, ptr %board, i64 {_FINISHED}
   %job = load ptr, ptr %job_at
   %first = load i64, ptr %first_at
   %piece = sub i64 %taken, %first
@@ -54,8 +54,8 @@ none:
   ret i1 false
 }}
 
-; Take pieces until a field of the board equals `value`, or until it no longer does.
-define internal void @work_until(ptr %arena, ptr %board, i64 %field, i64 %value, i1 %equal) nounwind {{
+; Take pieces until a field of the board equals %value, or until it no longer does.
+define internal void @until(ptr %arena, ptr %board, i64 %field, i64 %value, i1 %equal) nounwind {{
 entry:
   %field_at = getelementptr i8, ptr %board, i64 %field
   br label %look
@@ -70,7 +70,7 @@ try:
   br i1 %worked, label %look, label %wait
 wait:
   %longer = add i64 %idle, 1
-  %is_long = icmp ugt i64 %idle, {spins}
+  %is_long = icmp ugt i64 %idle, {_SPINS_BEFORE_YIELDING}
   br i1 %is_long, label %yield, label %look
 yield:
   %status = call i32 @sched_yield()
@@ -80,31 +80,23 @@ leave:
 }}
 
 define internal void @share(ptr %arena, ptr %board, ptr %job, i64 %pieces) nounwind {{
-  %posted_at = getelementptr i8, ptr %board, i64 {posted}
-  %job_at = getelementptr i8, ptr %board, i64 {job}
-  %first_at = getelementptr i8, ptr %board, i64 {first}
+  %posted_at = getelementptr i8, ptr %board, i64 {_POSTED}
+  %job_at = getelementptr i8, ptr %board, i64 {_JOB}
+  %first_at = getelementptr i8, ptr %board, i64 {_FIRST}
   %first = load atomic i64, ptr %posted_at monotonic, align 8
   %posted = add i64 %first, %pieces
   store ptr %job, ptr %job_at
   store i64 %first, ptr %first_at
   store atomic i64 %posted, ptr %posted_at release, align 8
-  call void @work_until(ptr %arena, ptr %board, i64 {finished}, i64 %posted, i1 true)
+  call void @until(ptr %arena, ptr %board, i64 {_FINISHED}, i64 %posted, i1 true)
   ret void
 }}
 
 define void @help(ptr %arena, ptr %board, i64 %shift) nounwind {{
-  call void @work_until(ptr %arena, ptr %board, i64 {shift}, i64 %shift, i1 false)
+  call void @until(ptr %arena, ptr %board, i64 {_SHIFT}, i64 %shift, i1 false)
   ret void
 }}
-""".format(
-    posted=_POSTED,
-    taken=_TAKEN,
-    job=_JOB,
-    first=_FIRST,
-    shift=_SHIFT,
-    finished=_FINISHED,
-    spins=_SPINS_BEFORE_YIELDING,
-)
+"""
 _HELP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
@@ -112,7 +104,7 @@ def share(module: Module, caller: Function, board: int, job: str, pieces: int) -
     """Have `caller` get `job(arena, piece)` done for each piece. `board` is an arena address."""
     module.declarations.add(_FUNCTIONS)
     at = caller.advance("%arena", board, 1)
-    caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {job}, i64 {pieces})")
+    caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {_JOB}, i64 {pieces})")
 
 
 class Team:
