@@ -296,7 +296,12 @@ def test_a_long_chain_is_broken_into_lines():
 
 
 UNARY = [np.negative, np.tanh, np.abs, np.square, lambda a: a**3, lambda a: 2.0 ** np.tanh(a)]
-UNARY += [lambda a: a.T, lambda a: -1 * a, lambda a: a.mean(0), lambda a: a.sum(-1, keepdims=True)]
+UNARY += [
+    lambda a: a.T,
+    lambda a: -0.5 * a,
+    lambda a: a.mean(0),
+    lambda a: a.sum(-1, keepdims=True),
+]
 BINARY = [np.add, np.subtract, np.multiply, np.maximum, lambda a, b: a / (1 + b * b)]
 BINARY += [lambda a, b: a @ b, lambda a, b: np.where((a > 0) & (b < 1), a, -b)]
 EXPRESSIONS = st.recursive(
@@ -346,3 +351,15 @@ def test_a_function_that_changes_its_data_in_place_leaves_the_example_alone():
     with pytest.raises(DeriveError, match="does not reproduce"):
         tg.derive(aliased, weights(), x)
     np.testing.assert_equal(x, batch(4)[0])
+
+
+def test_a_deep_network_from_a_loop():
+    def loss(layers, x):
+        for w, b in layers:
+            x = np.tanh(x @ w + b)
+        return x.mean()
+
+    layers = [(weights(seed)[:, :2], np.full(2, 0.1)) for seed in range(20)]
+    backprop = tg.derive(loss, layers, batch(4)[0])
+    assert max(map(len, backprop.source.splitlines())) <= 100
+    assert_like_eager(backprop, loss, layers, batch(9)[0])

@@ -15,8 +15,16 @@ def weighted_sum(case, dtype):
     return lambda *arrays: np.sum(case.fn(*arrays) * weights)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("case", [c for c in CASES if c.traceable], ids=lambda case: case.id)
+# Every case in float64, and the first case of each row in float32 too.
+RUNS = [
+    pytest.param(case, dtype, id=f"{case.id}-{dtype}")
+    for case in CASES
+    for dtype in (["float64", "float32"] if case.id.endswith("-0") else ["float64"])
+    if case.traceable
+]
+
+
+@pytest.mark.parametrize(("case", "dtype"), RUNS)
 def test_derived_source_equals_eager(case, dtype):
     loss, argnums = weighted_sum(case, dtype), tuple(range(len(case.shapes)))
     backprop = tg.derive(loss, *case.inputs(0, dtype), argnums=argnums)

@@ -99,19 +99,19 @@ def test_a_custom_op_shows_its_own_rule():
 def test_names_come_from_tensors_variables_containers_and_models():
     def inner(x):
         for _ in range(2):
-            x = np.tanh(x * 2)
+            x = x + np.tanh(x)
         return x
 
     model, params = tg.MLP([2, 2], seed=0), {"scale": leaf(2.0)}
     logits = model(inner(leaf([1.0, 2.0], "given")))
     assert formulas(tg.explain(np.sum(logits * params["scale"])))[:7] == [
-        "multiply1 = given * 2",
-        "x = np.tanh(multiply1)",
-        "multiply2 = x * 2",
-        "x_2 = np.tanh(multiply2)",
+        "tanh1 = np.tanh(given)",
+        "x = given + tanh1",
+        "tanh2 = np.tanh(x)",
+        "x_2 = x + tanh2",
         "matmul1 = x_2 @ model.layers.0.weight",
         "logits = matmul1 + model.layers.0.bias",
-        "multiply3 = logits * params['scale']",
+        "multiply1 = logits * params['scale']",
     ]
 
 
@@ -174,16 +174,18 @@ def test_a_heat_map_keeps_outliers_and_nan():
 
 
 @given(st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=3), min_size=1, max_size=25))
-def test_no_edge_passes_through_a_box(choices):
+def test_no_two_boxes_or_long_edges_share_a_place(choices):
     tensors = [leaf([1.0]) for _ in range(3)]
     for picks in choices:
         tensors.append(np.concatenate([tensors[k % len(tensors)][:1] for k in picks]))
     vertices = Recording(np.concatenate(tensors[-3:]).sum(), {}).vertices
     places = lay_out(vertices)
-    boxes = set(places.values())
-    assert len(boxes) == len(vertices)
+    assert len({(row, column) for row, column, _ in places.values()}) == len(vertices)
+    occupants = {}  # of each lane, in each gap between rows
     for vertex in vertices:
         for source in vertex.inputs.values():
-            top, column = places[source]
-            assert top < places[vertex].row
-            assert boxes.isdisjoint((row, column) for row in range(top + 1, places[vertex].row))
+            top, _, lane = places[source]
+            gaps = range(top, places[vertex].row)
+            assert len(gaps) == 1 or (len(gaps) > 1 and lane)
+            if len(gaps) > 1:
+                assert all(occupants.setdefault((lane, gap), source) is source for gap in gaps)

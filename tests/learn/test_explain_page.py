@@ -95,6 +95,8 @@ def test_buttons_step_through_network_a(show):
     assert page.inner_text(".formula") == "d_b1 = d_add1.sum(axis=0)"
     page.locator(".vertex", has_text="w2").click()
     assert page.inner_text(".formula") == "d_w2 = hidden.T @ d_matmul2"
+    page.locator("#lines li").nth(2).click()
+    assert page.inner_text(".formula") == "hidden = np.tanh(add1)"
 
 
 def test_fifty_layers_stay_navigable(show):

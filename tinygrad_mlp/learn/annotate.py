@@ -176,6 +176,8 @@ class AnnotatedTracing(Tracing):
                 self.notes.names.setdefault(tracer.symbol, name)
             elif name not in code.co_varnames[: code.co_argcount]:
                 self.notes.hints[tracer.symbol] = name
+            elif len(name) > len("grad"):  # `logits` says something; `x` and `out` do not
+                self.notes.hints.setdefault(tracer.symbol, name)
 
     def _read_surroundings(self, frame: FrameType) -> None:
         code = frame.f_code

@@ -86,7 +86,7 @@ class _Detector(Interpreter):
         if any(self._first_bad(value) is not None for value in values):
             remedy = _INHERITED
         elif "where(" in site.text:
-            remedy = f"If this is the unused branch of the np.where on that line: {_UNUSED_BRANCH}"
+            remedy = f"This may be the unused branch of the np.where on that line. {_UNUSED_BRANCH}"
         else:
             remedy = _remedy(op)
             if op.name in _REMEDIES:

@@ -49,6 +49,7 @@ _OPERATORS = {
     }.items()
     for kind, symbol in symbols.items()
 }
+_FACTOR_OPERATORS = ("*", "/", "@")
 _METHODS = {"sum", "mean", "max", "min", "any", "all", "argmax", "argmin", "cumsum", "copy"}
 
 
@@ -65,6 +66,8 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     """The expression for `step`, given the code for the Vars that it uses."""
     assert step.op is not None
     args = [_operand(arg, step, code_of) for arg in step.args]
+    if step.kind == "add" and _is_signed(step.args[1], args[1]) and step.dtype.kind == "f":
+        return _binary("-", Binding.SUM, args[0], _negated(step.args[1], args[1]))
     if step.kind in _OPERATORS:
         return _binary(*_OPERATORS[step.kind], *args)
     if step.op is SCALAR:
@@ -76,11 +79,8 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
 
     subject, texts = args[0].at_least(Binding.ATOM), [arg.text for arg in args]
     match step.kind:
-        case "negative":  # -a * b is the same number whichever is done first
-            is_product = args[0].operator in ("*", "/", "@") and _starts_with_float(step.args[0])
-            if is_product and not texts[0].startswith("-"):
-                return args[0]._replace(text=f"-{texts[0]}")
-            return Code(f"-{args[0].at_least(Binding.POWER)}", Binding.SIGN)
+        case "negative":
+            return _negated(step.args[0], args[0])
         case "power":
             return Code(f"{subject}**{args[1].at_least(Binding.SIGN)}", Binding.POWER)
         case "index":
@@ -151,6 +151,21 @@ def _operand(arg: Any, step: Var, code_of: Callable[[Var], Code]) -> Code:
     ):
         return _number(arg.constant.item())
     return code_of(arg)
+
+
+def _negated(arg: Any, code: Code) -> Code:
+    """`-a * b` is the same number whichever is done first, so it needs no brackets."""
+    if _is_signed(arg, code):
+        return code._replace(text=code.text[1:])
+    if code.operator in _FACTOR_OPERATORS and _starts_with_float(arg):
+        return code._replace(text=f"-{code.text}")
+    return Code(f"-{code.at_least(Binding.POWER)}", Binding.SIGN)
+
+
+def _is_signed(arg: Any, code: Code) -> bool:
+    """Whether `code` begins with a minus sign that governs all of it."""
+    is_one_term = code.binding == Binding.SIGN or code.operator in _FACTOR_OPERATORS
+    return code.text.startswith("-") and is_one_term and _starts_with_float(arg)
 
 
 def _starts_with_float(product: Any) -> bool:

@@ -77,6 +77,8 @@ class Naming:
         is_activation = consumer and consumer.is_elementwise and len(consumer.sources) == 1
         if consumer in self._notes.names and is_activation and var.kind in ("add", "matmul"):
             return f"pre_{self._names[consumer]}"
+        if var.kind == "add" and any(source.kind == "matmul" for source in var.sources):
+            return "z"
         if var.dtype == bool:
             return "mask"
         return _NOUNS.get(var.kind) or identifier(var.op.name if var.op else "constant")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -115,16 +116,12 @@ class Recording(Interpreter):
         held_in = {id(value): name for name, value in reversed(list(reachable(variables)))}
         assigned = cache(assignments)
         # One call can run many ops, as `model(x)` does. Only the last result is the variable's.
-        passed_on = {
-            source
-            for vertex in self.vertices
-            for source in vertex.inputs.values()
-            if vertex.node and source.node and _same_call(vertex.node, source.node)
-        }
+        nodes = [vertex.node for vertex in self.vertices if vertex.node]
+        passed_on = {a for a, b in pairwise(nodes) if (a.code, a.offset) == (b.code, b.offset)}
         namer = Namer()
         for vertex in self.vertices:
             name = vertex.origin.name if isinstance(vertex.origin, Tensor) else None
-            if not name and vertex.node and vertex not in passed_on:
+            if not name and vertex.node and vertex.node not in passed_on:
                 name = assigned(vertex.node.code).get(vertex.node.offset)
             if name := name or held_in.get(id(vertex.origin)):
                 vertex.name = namer.fresh(one_line(str(name)))
@@ -149,10 +146,6 @@ def _role(node: Node, position: int) -> str:
         code.co_varnames[: code.co_argcount][position : position + 1] if code else ""
     )
     return parameter if len(parameter) > 1 else "constant"
-
-
-def _same_call(a: Node, b: Node) -> bool:
-    return a.code is b.code and a.offset == b.offset
 
 
 def _results_behind(root: Tensor) -> list[Tensor]:

@@ -26,6 +26,8 @@ from tinygrad_mlp.learn.tidy import Tidier
 
 MOST_CAPTURED = 10_000  # elements of one array that the function captures
 _WIDTH = 100
+_BREAK = "\0"  # a space within brackets, where a long line may be folded
+_COMMA = f",{_BREAK}"
 _RESERVED = ("np", "n", "check", "len", "list", "float", "ValueError")
 _CHECK = """def check(arrays, dtype, shapes):
     for array, shape in zip(arrays, shapes):
@@ -52,29 +54,32 @@ class Writer:
         self._refuse_opaque_steps()
 
         title = getattr(fn, "__name__", "")
-        self.title = identifier(title) if title.isidentifier() else "the function"
+        self.title = identifier(title) if title.isidentifier() else None  # a lambda has none
         self.namer = Namer(_RESERVED)
-        self.name = self.namer.fresh(
-            f"{self.title}_backprop" if title.isidentifier() else "backprop"
-        )
-        self.inputs: dict[Var, str] = {}
+        self.name = self.namer.fresh(f"{self.title}_backprop" if self.title else "backprop")
         self.parameters = [self.namer.fresh(p) for p in _parameters(fn, len(arguments.template))]
+        self.inputs: dict[Var, str] = {}
+        self.source = self._module(general.captured)
+
+    def _module(self, captured: dict[Var, Any]) -> str:
+        # The inputs get their names as they are unpacked, so these parts come first.
         opening = [
             line
-            for name, tree in zip(self.parameters, arguments.template, strict=True)
+            for name, tree in zip(self.parameters, self.arguments.template, strict=True)
             for line in self._unpack(name, tree)
         ]
         opening += self._checks()
-        constants = list(self._constants(general.captured))
+        constants = list(self._constants(captured))
         if remark := self._remark_on_captures(bool(constants)):
             constants = ["", *remark, *constants]
-        body = textwrap.indent("\n".join([*self._docstring(), *opening, *self._passes()]), "    ")
+        lines = map(_folded, [*self._docstring(), *opening, *self._passes()])
+        body = textwrap.indent("\n".join(lines), "    ")
         blocks = [
             "\n".join(["import numpy as np", *constants]),
             f"def {self.name}({', '.join(self.parameters)}):\n{body}",
             _CHECK,
         ]
-        self.source = "\n\n\n".join(blocks) + "\n"
+        return "\n\n\n".join(blocks) + "\n"
 
     def _refuse_opaque_steps(self) -> None:
         for step in self.program.steps:
@@ -87,12 +92,11 @@ class Writer:
 
     def _docstring(self) -> list[str]:
         chosen = ", ".join(self.parameters[k] for k in np.atleast_1d(self.arguments.argnums))
+        title = self.title or "the function"
         scope = "for any batch size n" if self.batch else "for these shapes only"
         if self.batch and (self.batch.least > 1 or self.batch.most):
             scope = "for the batch sizes n checked below"
-        text = (
-            f'"""The value of {self.title} and its gradient with respect to {chosen}, {scope}."""'
-        )
+        text = f'"""The value of {title} and its gradient with respect to {chosen}, {scope}."""'
         return textwrap.wrap(text, _WIDTH - 4, break_long_words=False)
 
     def _unpack(self, name: str, tree: Tree) -> Iterator[str]:
@@ -108,7 +112,9 @@ class Writer:
         else:
             parts = list(tree.items() if isinstance(tree, dict) else enumerate(tree))
             names = [self._part_name(name, key, part) for key, part in parts]
-            targets = ", ".join(names) + "," * (len(names) == 1)
+            targets = _COMMA.join(names) + "," * (len(names) == 1)
+            if len(targets) > _WIDTH // 2:
+                targets = f"({targets})"
             if isinstance(tree, dict):
                 if not all(type(key) in (str, int) for key in tree):
                     raise DeriveError(f"The keys of {name} must be strings or whole numbers.")
@@ -132,8 +138,9 @@ class Writer:
             yield from _raise_if(outside, f"Derived for {sizes}.")
         for dtype in dict.fromkeys(var.dtype for var in self.inputs):
             group = [var for var in self.inputs if var.dtype == dtype]
-            names = ", ".join(self.inputs[var] for var in group)
-            yield f'check([{names}], "{dtype}", {literal([var.shape for var in group])})'
+            names = _COMMA.join(self.inputs[var] for var in group)
+            shapes = _COMMA.join(literal(var.shape) for var in group)
+            yield f'check([{names}], "{dtype}",{_BREAK}[{shapes}])'
 
     def _remark_on_captures(self, has_constants: bool) -> list[str]:
         names = [
@@ -246,6 +253,17 @@ def _parameters(fn: Callable[..., Any], count: int) -> list[str]:
     return [names[k] if k < len(names) else f"x{k + 1}" for k in range(count)]
 
 
+def _folded(line: str) -> str:
+    first, *pieces = line.split(_BREAK)
+    rows = [first]
+    for piece in pieces:
+        if len(rows[-1]) + len(piece) < _WIDTH - 4:
+            rows[-1] += f" {piece}"
+        else:
+            rows.append(f"    {piece}")
+    return "\n".join(rows)
+
+
 def _raise_if(condition: str, message: str) -> list[str]:
     quoted = repr(message)
     if '"' not in message:
@@ -260,8 +278,9 @@ def _equal(value: Any, array: Any) -> bool:
 def _display(tree: Tree, codes: Iterator[str]) -> str:
     """Source for a tree like `tree`, with the next of `codes` at each leaf."""
     if isinstance(tree, dict):
-        return f"{{{', '.join(f'{key!r}: {_display(part, codes)}' for key, part in tree.items())}}}"
+        entries = (f"{key!r}: {_display(part, codes)}" for key, part in tree.items())
+        return f"{{{_COMMA.join(entries)}}}"
     if isinstance(tree, list | tuple):
-        parts = ", ".join(_display(part, codes) for part in tree)
+        parts = _COMMA.join(_display(part, codes) for part in tree)
         return f"[{parts}]" if isinstance(tree, list) else f"({parts}{',' * (len(tree) == 1)})"
     return "None" if tree is None else next(codes)

@@ -57,8 +57,6 @@ class Tidier(Simplifier):
             return self._scaled(step, first, last) or self._scaled(step, last, first)
         if any(source.dtype != step.dtype for source in step.sources):
             return None
-        if step.kind == "add" and _is(last, "negative"):
-            return self.apply("subtract", step, first, last.args[0])
         if step.kind == "divide" and _is_share(first) and isinstance(last, Var):
             top, bottom = first.args
             return self.apply("divide", step, self.apply("divide", step, top, last), bottom)

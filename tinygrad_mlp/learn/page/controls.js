@@ -1,5 +1,12 @@
 // Moving between steps
 
+const lines = steps.map(({ phase, formula }, at) => {
+  const line = html("li", { "data-phase": phase }, formula.join("; "));
+  line.addEventListener("click", () => show(at));
+  return line;
+});
+byId("lines").append(...lines);
+
 function show(at) {
   now = Math.max(0, Math.min(at, steps.length - 1));
   const step = steps[now];
@@ -13,6 +20,8 @@ function show(at) {
   updateGraph(step);
   updateLayers(step);
   updateDetail(step);
+  lines.forEach((line, at) => setClasses(line, { current: at === now, ahead: at > now }));
+  centre(byId("lines"), lines[now]);
 }
 
 /** Go to where `vertex` gets its gradient; in the forward pass, its value or its first use. */

@@ -39,6 +39,20 @@ function svg(tag, attributes, ...children) {
 
 const code = (text) => html("code", {}, text);
 
+/** Text that is set is laid out afresh even if it is the same, which a large graph would feel. */
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
 function setClasses(element, classes) {
   for (const [name, on] of Object.entries(classes)) element.classList.toggle(name, Boolean(on));
+}
+
+/** Unlike scrollIntoView, this leaves a notebook around the page where it is. */
+function centre(pane, element) {
+  const [outer, inner] = [pane.getBoundingClientRect(), element.getBoundingClientRect()];
+  pane.scrollBy(
+    inner.x + inner.width / 2 - (outer.x + outer.width / 2),
+    inner.y + inner.height / 2 - (outer.y + outer.height / 2),
+  );
 }

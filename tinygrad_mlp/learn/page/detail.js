@@ -17,19 +17,23 @@ function numberTable({ numbers, shades }) {
 
 function heatMap({ shades, statistics, pooled }) {
   const [rows, columns] = [shades.length, shades[0].length];
-  const cell = (shade, x, y) =>
-    svg("rect", { x, y, width: 1, height: 1, style: `fill: ${colour(shade, 100)}` });
+  const outlines = new Map(); // one path for each shade is far quicker than an element per cell
+  for (const [y, row] of shades.entries()) {
+    for (const [x, shade] of row.entries()) {
+      outlines.set(shade, `${outlines.get(shade) ?? ""}M${x},${y}h1v1h-1z`);
+    }
+  }
   const map = svg(
     "svg",
     {
       class: "heat",
       viewBox: `0 0 ${columns} ${rows}`,
       preserveAspectRatio: "none",
-      width: Math.min(120, 24 * columns),
-      height: Math.min(120, 16 * rows),
+      width: Math.min(108, 24 * columns),
+      height: Math.min(108, 16 * rows),
     },
     svg("title", {}, pooled ? "Each cell is the most extreme element of a block" : "Heat map"),
-    ...shades.flatMap((row, y) => row.map((shade, x) => cell(shade, x, y))),
+    ...[...outlines].map(([shade, d]) => svg("path", { d, style: `fill: ${colour(shade, 100)}` })),
   );
   const facts = statistics.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]);
   return html("div", {}, map, html("dl", {}, ...facts));
@@ -127,7 +131,7 @@ function ruleView(vertex, share, read) {
 function legend() {
   const key = (shade, text) =>
     html("span", {}, html("i", { style: `background: ${colour(shade, 70)}` }), text);
-  const hint = "Step with ← and →, or click a box. In a box, ~ marks a root mean square.";
+  const hint = "~ is a root mean square. Step with ← and →.";
   return html("p", { class: "legend" }, key(SHADES, "positive"), key(-SHADES, "negative"), hint);
 }
 

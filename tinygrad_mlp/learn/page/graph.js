@@ -2,32 +2,42 @@
 
 const BOX = { width: 176, height: 40, padding: 9 };
 const PITCH = { x: 196, y: 64 };
-const MARGIN = 16;
+const [MARGIN, LANE, BEND] = [16, 10, 4];
 
-const left = (vertex) => MARGIN + vertex.column * PITCH.x;
+const widest = (measure) => Math.max(0, ...vertices.map(measure));
+const gridLeft = MARGIN + LANE * widest((vertex) => -vertex.lane);
+const left = (vertex) => gridLeft + vertex.column * PITCH.x;
 const above = (vertex) => MARGIN + vertex.row * PITCH.y;
+const gridRight = widest(left) + BOX.width;
 const shorten = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 
-/** Straight down the source's own column, then across in the gap above the consumer. */
+/** A path that is going down at `x`, crosses to `toX` at height `y`, and turns down again. */
+function cross(x, y, toX) {
+  const bend = BEND * Math.sign(toX - x);
+  if (bend === 0) return "";
+  return `V${y - BEND} q0,${BEND} ${bend},${BEND} H${toX - bend} q${bend},0 ${bend},${BEND}`;
+}
+
+/** Edges cross only in the gaps between rows, each kind at a height of its own. */
 function drawEdge(consumer, input) {
-  const source = vertices[consumer.inputs[input]];
-  const side = Math.sign(source.column - consumer.column);
+  const number = consumer.inputs[input];
+  const source = vertices[number];
+  const isLong = consumer.row > source.row + 1;
+  const side = Math.sign(isLong ? source.lane : source.column - consumer.column);
   // An op that uses one array twice, as x * x does, gets two edges side by side.
-  const [first, last] = ["indexOf", "lastIndexOf"].map((find) =>
-    consumer.inputs[find](consumer.inputs[input]),
-  );
-  const twin = first === last ? 0 : input === first ? -1 : 1;
-  const from = { x: left(source) + BOX.width / 2 + 7 * twin, y: above(source) + BOX.height };
-  const to = { x: left(consumer) + BOX.width * (0.5 + 0.3 * side) + 7 * twin, y: above(consumer) };
-  // Edges that cross the gap in opposite directions do so at different heights.
-  const turn = to.y - (PITCH.y - BOX.height) / 2 + 2 * side * (1 + twin);
-  const bend = 5;
-  const across = `V${turn - bend} q0,${bend} ${-side * bend},${bend}
-    H${to.x + side * bend} q${-side * bend},0 ${-side * bend},${bend}`;
-  const d = `M${from.x},${from.y} ${side ? across : ""} V${to.y}`;
-  const isCarried = (at) => vertices[steps[at].vertex] === consumer && steps[at].share.input === input;
-  const element = svg("path", { class: "edge", d });
-  return { consumer, from, to, element, travelledAt: source.sharesAt.find(isCarried) };
+  const [first, last] = [consumer.inputs.indexOf(number), consumer.inputs.lastIndexOf(number)];
+  const twin = first === last ? 0 : input === first ? -7 : 7;
+  const port = (vertex, offset) => left(vertex) + BOX.width * (0.5 + offset * side) + twin;
+  const from = { x: port(source, isLong ? 0.3 : 0), y: above(source) + BOX.height };
+  const to = { x: port(consumer, isLong ? 0.38 : 0.24), y: above(consumer) };
+  const lane = (side < 0 ? gridLeft : gridRight) + LANE * source.lane;
+  const route = isLong
+    ? cross(from.x, from.y + 6, lane) + cross(lane, to.y - 7, to.x)
+    : cross(from.x, from.y + 12 - 2 * side, to.x);
+  const element = svg("path", { class: "edge", d: `M${from.x},${from.y} ${route} V${to.y}` });
+  const carries = ({ vertex, share }) => vertices[vertex] === consumer && share.input === input;
+  const travelledAt = source.sharesAt.find((at) => carries(steps[at]));
+  return { consumer, from, to, element, travelledAt };
 }
 
 function drawVertex(vertex) {
@@ -54,12 +64,12 @@ function drawVertex(vertex) {
 const edges = vertices.flatMap((vertex) => vertex.inputs.map((_, k) => drawEdge(vertex, k)));
 const wires = svg("g", {}, ...edges.map((edge) => edge.element));
 const arrows = svg("g", {});
+const width = gridRight + LANE * widest((vertex) => vertex.lane) + MARGIN;
+const height = widest(above) + BOX.height + MARGIN;
 fill(
   byId("graph"),
-  {
-    width: Math.max(...vertices.map(left)) + BOX.width + MARGIN,
-    height: Math.max(...vertices.map(above)) + BOX.height + MARGIN,
-  },
+  // A wide graph shrinks to fit, but only so far; then it scrolls.
+  { viewBox: `0 0 ${width} ${height}`, width, style: `min-width: ${0.75 * width}px` },
   [wires, ...vertices.map(drawVertex), arrows],
 );
 
@@ -80,8 +90,8 @@ function updateGraph(step) {
     const ahead = vertex.computedAt > now;
     const status = statusOf(vertex);
     const summary = shape !== "()" ? shape : ahead ? "" : `= ${brief}`;
-    vertex.summary.textContent = shorten(summary, 23 - status.length);
-    vertex.status.textContent = status;
+    setText(vertex.summary, shorten(summary, 23 - status.length));
+    setText(vertex.status, status);
     setClasses(vertex.element, {
       ahead,
       complete: isComplete(vertex),
@@ -98,11 +108,7 @@ function updateGraph(step) {
     const [tip, length] = step.share ? [from, 8] : [to, -8];
     arrows.append(svg("path", { class: "arrow", d: `M${tip.x},${tip.y} l-5,${length} h10 z` }));
   }
-  const viewport = byId("viewport");
-  viewport.scrollTo(
-    left(current) + (BOX.width - viewport.clientWidth) / 2,
-    above(current) - viewport.clientHeight / 2,
-  );
+  centre(byId("viewport"), (step.share ? vertices[step.share.source] : current).element);
 }
 
 // The size of each layer's gradient, on a logarithmic scale
@@ -146,7 +152,10 @@ function trend(first, last) {
   const growth = first.exponent - last.exponent;
   const isKnown = first.exponent !== null && last.exponent !== null;
   const verdict = !isKnown || Math.abs(growth) < 3 ? "goes" : growth < 0 ? "vanishes" : "explodes";
-  return `On the way back it ${verdict} from ${last.size} to ${first.size}.`;
+  const all = (test) => layers.every(({ exponent }) => exponent !== null && test(exponent));
+  const level = all((e) => e > 4) ? "huge" : all((e) => e < -8) ? "tiny" : "";
+  const remark = level && ` It is ${level} in every layer.`;
+  return `On the way back it ${verdict} from ${last.size} to ${first.size}.${remark}`;
 }
 
 function updateLayers(step) {

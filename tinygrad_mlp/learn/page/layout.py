@@ -1,7 +1,7 @@
 """Where each vertex goes on the page: a grid in which no edge passes through a box.
 
-A vertex sits one row above its highest consumer. It keeps its column clear down to its lowest
-consumer, so its edges can run straight down that column and turn off between two rows.
+A vertex sits one row above its highest consumer. Its edges to lower consumers run down a lane
+beside the grid, as the skip connections of a residual network are usually drawn.
 """
 
 from collections import defaultdict
@@ -15,32 +15,54 @@ from tinygrad_mlp.learn.recording import Vertex
 class Place(NamedTuple):
     row: int
     column: int
+    lane: int | None  # -1, -2, ... to the left of the grid, and 1, 2, ... to its right
 
 
 def lay_out(vertices: Sequence[Vertex]) -> dict[Vertex, Place]:
     """`vertices` has inputs before their consumers, and the root last."""
-    ancestry: dict[Vertex, int] = {}  # the longest path from a leaf
-    for vertex in vertices:
-        ancestry[vertex] = 1 + max(map(ancestry.__getitem__, vertex.inputs.values()), default=0)
     height = dict.fromkeys(vertices, 0)  # the longest path to the root
-    rows: defaultdict[int, list[Vertex]] = defaultdict(list)
     for vertex in reversed(vertices):
-        rows[height[vertex]].append(vertex)
         for source in vertex.inputs.values():
             height[source] = max(height[source], height[vertex] + 1)
-
-    columns, taken = {vertices[-1]: 0}, {0}
-    for level in range(len(rows)):
-        taken -= {columns[vertex] for vertex in rows[level]}
-        edges = [(source, vertex) for vertex in rows[level] for source in vertex.inputs.values()]
-        # The longest chain chooses first, which makes it a straight spine.
-        for source, vertex in sorted(edges, key=lambda edge: -ancestry[edge[0]]):
-            if source not in columns:
-                columns[source] = _nearest_free(columns[vertex], taken)
-                taken.add(columns[source])
-    return {vertex: Place(len(rows) - 1 - height[vertex], columns[vertex]) for vertex in vertices}
+    top = max(height.values())
+    rows = {vertex: top - height[vertex] for vertex in vertices}
+    columns = _columns(vertices, rows)
+    lanes = _lanes(vertices, rows, columns)
+    return {v: Place(rows[v], columns[v], lanes.get(v)) for v in vertices}
 
 
-def _nearest_free(wish: int, taken: set[int]) -> int:
-    nearby = (column for distance in count() for column in (wish - distance, wish + distance))
-    return next(column for column in nearby if column >= 0 and column not in taken)
+def _columns(vertices: Sequence[Vertex], rows: dict[Vertex, int]) -> dict[Vertex, int]:
+    """Each row is in the order of its consumers. The longest chain is first: a straight spine."""
+    chain: dict[Vertex, int] = {}  # the longest path from a leaf
+    for vertex in vertices:
+        chain[vertex] = 1 + max(map(chain.__getitem__, vertex.inputs.values()), default=0)
+    columns: dict[Vertex, int] = {}
+    row = [vertices[-1]]
+    while row:
+        columns.update(zip(row, count()))
+        sources = (
+            source
+            for vertex in row
+            for source in sorted(vertex.inputs.values(), key=chain.__getitem__, reverse=True)
+            if rows[source] == rows[vertex] - 1
+        )
+        row = list(dict.fromkeys(sources))
+    return columns
+
+
+def _lanes(
+    vertices: Sequence[Vertex], rows: dict[Vertex, int], columns: dict[Vertex, int]
+) -> dict[Vertex, int]:
+    """The innermost lane, on the nearer side, that is free down to the lowest consumer."""
+    lowest = dict(rows)
+    for vertex in vertices:
+        for source in vertex.inputs.values():
+            lowest[source] = max(lowest[source], rows[vertex])
+    lanes: dict[Vertex, int] = {}
+    busy_until: defaultdict[int, int] = defaultdict(int)
+    for vertex in sorted(vertices, key=rows.__getitem__):
+        if lowest[vertex] > rows[vertex] + 1:
+            outward = 1 if columns[vertex] else -1
+            lane = next(k for k in count(outward, outward) if busy_until[k] <= rows[vertex])
+            lanes[vertex], busy_until[lane] = lane, lowest[vertex]
+    return lanes
