@@ -88,7 +88,7 @@ def test_balanced_class_weights_give_a_rare_class_an_even_chance():
     x, y = np.zeros((100, 1)), ["rare"] * 10 + ["common"] * 90
     for class_weight, chance in [(None, 0.1), ("balanced", 0.5)]:
         classifier = MLPClassifier(class_weight=class_weight, learning_rate_init=0.1, tol=0)
-        classifier.set_params(weight_decay=0).fit(x, y)
+        classifier.set_params(weight_decay=0, n_iter_no_change=200, random_state=0).fit(x, y)
         assert classifier.predict_proba([[0]])[0, 1] == pytest.approx(chance, abs=0.01)
 
 
@@ -146,7 +146,9 @@ def pinball(outputs, targets, quantile):
 )
 def test_each_loss_finds_its_own_centre(loss, expected):
     x, y = np.zeros((100, 1)), [1] * 90 + [100] * 10
-    regressor = MLPRegressor((), loss=loss, weight_decay=0, max_iter=800, tol=0).fit(x, y)
+    regressor = MLPRegressor(
+        (), loss=loss, weight_decay=0, max_iter=800, tol=0, random_state=0
+    ).fit(x, y)
     assert regressor.predict([[0]])[0] == pytest.approx(expected, abs=0.3)
 
 

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -152,15 +153,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     def _start(self, x: Array, outputs: int) -> None:
         hidden, activation, dropout = self._built_as = self._architecture()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        # He's larger weights suit deep stacks. On small tables, Glorot's score a little better.
-        self._network = MLP(
-            [x.shape[1], *hidden, outputs],
-            activation,
-            seed,
-            x.dtype,
-            init="glorot",
-            dropout=dropout,
-        )
+        sizes = [x.shape[1], *hidden, outputs]
+        self._network = _new_network(sizes, activation, dropout, seed, x.dtype)
         self._optimizer = AdamW(self._network.parameters())
         self._optimizer.shuffle_seed = seed
         self.loss_curve_: list[float] = []
@@ -199,3 +193,17 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         self.loss_curve_ += self.history_.loss
         self.loss_, self.n_iter_ = self.loss_curve_[-1], len(self.history_.loss)
         self.validation_scores_ = self.history_.curves.get(f"val_{problem.metric}")
+
+
+def _new_network(
+    sizes: list[int], activation: Activation, dropout: float, seed: int, dtype: DTypeLike
+) -> MLP:
+    rng = np.random.default_rng(seed)
+    # He's larger weights suit deep stacks. On small tables, Glorot's score a little better.
+    network = MLP(sizes, activation, rng, dtype, init="glorot", dropout=dropout)
+    # With zero biases every unit bends at the origin, and a fit to few features stalls there.
+    for layer in network.layers[:-1]:
+        if isinstance(layer, Dense) and layer.bias is not None:
+            limit = abs(layer.weight.numpy()).max()
+            layer.bias.data = rng.uniform(-limit, limit, layer.bias.shape)
+    return network
