@@ -124,7 +124,7 @@ class AnnotatedTracing(Tracing):
             for frame in reversed(list(self._running_frames())):
                 self._frames[frame] = None
                 self._read_names(frame)
-        return self._tracer(out.symbol, out.example) if isinstance(out, Tracer) else out
+        return self._tracer(_original(out.symbol), out.example) if isinstance(out, Tracer) else out
 
     def backward(
         self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
@@ -186,3 +186,12 @@ class AnnotatedTracing(Tracing):
             outside |= {k: v for k, v in frame.f_locals.items() if k in code.co_freevars}
         self.outside |= outside
         self.surroundings += reachable({**outside, **frame.f_locals, "literals": code.co_consts})
+
+
+def _original(step: Var) -> Var:
+    """See through `x.T.copy().T`: code may change the layout of large batches only, for speed."""
+    source: Var = step.args[0]
+    if step.kind == "transpose" == source.kind:
+        axes = [source.settings["axes"][axis] for axis in step.settings["axes"]]
+        return source.sources[0] if axes == sorted(axes) else step
+    return source if step.kind == "copy" else step
