@@ -119,6 +119,7 @@ def test_nan_and_infinity_as_numpy_has_them(dtype, backend):
         unary = [np.sign, np.sqrt, np.abs, np.isfinite, np.isinf, np.isnan, np.logical_not, tg.relu]
         reduced = [x.max(1), y.min(0), y.max(1), x.sum(0), x[:, 1:].max(1), x.all(0), x.any(0)]
         products = [x @ y, y @ x, x[:, 3:4] @ x[:1], x[0, 3:4] @ y[:1], y @ x[0]]
+        binary.append(lambda x, y: np.where(x > 0, y, 0))
         return [f(x, y) for f in binary] + [f(x) for f in unary] + reduced + products
 
     results = compile_function(everything, [np.ones_like(x)] * 2, backend)(x, y)

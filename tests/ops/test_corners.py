@@ -165,3 +165,9 @@ def test_what_numpy_refuses_is_refused_in_the_same_way(call):
         call(np.ones((2, 3)))
     with pytest.raises(by_numpy.type):
         call(tg.Tensor(np.ones((2, 3)), requires_grad=True))
+
+
+def test_a_silent_relu_passes_no_gradient_however_large():
+    with np.errstate(divide="ignore"):
+        slope = tg.grad(lambda x: np.sqrt(tg.relu(x)).sum())(np.array([-1.0, 4.0]))
+    assert slope.tolist() == [0, 0.25]

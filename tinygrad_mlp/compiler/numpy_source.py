@@ -75,6 +75,10 @@ class Source:
             self._add_sum(args[0], out)
         elif step.kind in ("sum", "max", "min"):
             self._call(forward, args[0], step.settings["axis"], None, out, True)
+        elif step.kind == "where" and _is_zero(step.args[2]) and step.dtype.char in "fd":
+            # Bits times 0 or 1 choose exactly, without the branch on which np.where stumbles.
+            bits = np.dtype(f"i{step.dtype.itemsize}")
+            self._call(np.multiply, args[1]._replace(dtype=bits), args[0], out._replace(dtype=bits))
         elif step.kind in ("maximum", "minimum"):  # these two want `out` by name
             self._call(forward, *args, out=out)
         elif isinstance(forward, np.ufunc):
@@ -125,6 +129,10 @@ class Source:
             name = value.__name__ if is_numpy else f"{prefix}{len(self._names)}"
             self._names[id(value)], self._objects[name] = name, value
         return self._names[id(value)]
+
+
+def _is_zero(arg: Any) -> bool:
+    return isinstance(arg, Var) and arg.constant is not None and not any(arg.constant.tobytes())
 
 
 def _is_small_matrix(place: Place) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import NumpyLike, Value
+from tinygrad_mlp.engine.dispatch import HAS_SHAPE, Value
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import interpreter
 
@@ -57,7 +57,7 @@ def walk(
     while waiting:
         _, tensor = heappop(waiting)
         grad = totals.pop(tensor)
-        if tensor in patches:
+        if patches and tensor in patches:
             saved = patches.pop(tensor)
             assembled = saved[0].assemble(saved)
             grad = assembled if grad is None else grad + assembled
@@ -76,20 +76,22 @@ def walk(
             else:
                 share = node.op.pull_back(position, grad, out, values, node.settings)
 
-            if source not in totals:
-                totals[source] = None
-                heappush(waiting, (source._serial, source))
             if isinstance(share, Patch):
                 patches.setdefault(source, []).append(share)
+                share = None
             else:
-                share, total = conform(share, node, position), totals[source]
-                totals[source] = share if total is None else total + share
+                share = conform(share, node, position)
+            if source not in totals:
+                totals[source] = share
+                heappush(waiting, (source._serial, source))
+            elif share is not None:
+                totals[source] = share if totals[source] is None else totals[source] + share
 
 
 def conform(share: Value, node: Node, position: int) -> Value:
     """Give what a rule returned the shape and dtype of the input that it is for."""
     value = node.values[position]
-    if not isinstance(share, (np.ndarray, np.generic, NumpyLike)):
+    if not isinstance(share, HAS_SHAPE):
         if not isinstance(share, int | float | list):
             raise _bad_rule(node, position, f"{type(share).__name__}, not an array")
         share = np.asarray(share)

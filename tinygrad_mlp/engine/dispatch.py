@@ -163,6 +163,9 @@ class NumpyLike:
         )
 
 
+HAS_SHAPE = (np.ndarray, np.generic, NumpyLike)
+
+
 def as_value(data: Any) -> Value:
     """`data` as something with a shape and a dtype: lists and DataFrames become arrays."""
     return data if isinstance(data, NumpyLike) else np.asarray(data)

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -66,6 +67,11 @@ class Site(NamedTuple):
 def user_frame() -> FrameType:
     """The innermost running function that is not part of this library."""
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_LIBRARY) and (caller := frame.f_back):
+    while _is_ours(frame.f_code.co_filename) and (caller := frame.f_back):
         frame = caller
     return frame
+
+
+@cache
+def _is_ours(file: str) -> bool:
+    return file.startswith(_LIBRARY)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.dispatch import HAS_SHAPE, NotRecordableError, NumpyLike, Settings, Value
 from tinygrad_mlp.engine.graph import Node, user_frame
 from tinygrad_mlp.engine.mode import interpreter, recording
 from tinygrad_mlp.engine.snapshot import snapshot
@@ -18,7 +18,6 @@ Rule: TypeAlias = Callable[..., Value]
 
 OPS: dict[str, Op] = {}  # the built-in ops, by name
 _IMMUTABLE = (float, int, np.generic, NumpyLike, str, type(None))
-_HAS_SHAPE = (np.ndarray, np.generic, NumpyLike)
 
 
 class Op:
@@ -34,6 +33,7 @@ class Op:
         self.forward = forward
         self.rules = rules
         self.is_built_in = False  # if so, trusted to change neither its arrays nor its settings
+        self._ruled = [*rules, None].index(None)  # this many leading arguments all have rules
 
     def pull_back(
         self, position: int, grad: Value, out: Value, values: Sequence[Value], settings: Settings
@@ -44,38 +44,43 @@ class Op:
         return self.rules[position](grad, out, *values, **settings)  # type: ignore[misc]
 
     def __call__(self, *inputs: Any, **settings: Any) -> Any:
-        # Unwrap the Tensors. Python numbers stay as they are, so that float32 stays float32.
-        values = list(inputs)
-        wanted: list[int] = []  # the inputs that need a gradient
-        writable: list[int] = []  # the inputs that someone could change before backward
+        # 1. Unwrap the Tensors. Python numbers stay as they are, so float32 stays float32.
+        values = []
+        wanted = []  # the inputs that need a gradient
+        writable = []  # the inputs that someone could change before backward
         any_tensor = False
         for position, given in enumerate(inputs):
             if isinstance(given, Tensor):
                 any_tensor = True
-                values[position] = given._value
-                if given._requires_grad and self._passes_gradient(position):
+                if given._requires_grad:
                     wanted.append(position)
                 if given._writer is not None:
                     writable.append(position)
-            elif not isinstance(given, _IMMUTABLE):
-                values[position] = np.asarray(given)
+                given = given._value
+            elif type(given) is np.ndarray or not isinstance(given, _IMMUTABLE):
+                given = np.asarray(given)
                 writable.append(position)
+            values.append(given)
         if any_tensor and not self.is_built_in:
-            values = [_read_only(value) for value in values]
+            values = [*map(_read_only, values)]
             settings = map_leaves(_frozen, settings)
 
+        # 2. Compute.
         tool = interpreter.get()
         out = tool.forward(self, values, settings) if tool else self.forward(*values, **settings)
         if not any_tensor:
             return out
-        if not (self.is_built_in and isinstance(out, _HAS_SHAPE)):
+        if not (self.is_built_in and isinstance(out, HAS_SHAPE)):
             out = self._adopt(out)
         elif writable and _may_be_view(out, values):
             out = snapshot(out)
-        if not wanted or not recording.get() or not self._has_gradient(out):
-            return wrap(out)
 
-        # Backward must see the values as they are now, whatever anyone writes in the meantime.
+        # 3. Record, keeping the values as they are now, whatever anyone writes in the meantime.
+        if not wanted or not recording.get():
+            return wrap(out)
+        is_plain = wanted[-1] < self._ruled and out.dtype.kind == "f"
+        if not is_plain and not (wanted := self._reached(wanted, out)):
+            return wrap(out)
         for position in writable:
             if position or self.reads_first_input:
                 values[position] = snapshot(values[position])
@@ -83,21 +88,16 @@ class Op:
         node = Node(self, inputs, wanted, values, settings, out, caller.f_code, caller.f_lasti)
         return wrap(out, node)
 
-    def _passes_gradient(self, position: int) -> bool:
-        if position < len(self.rules):
-            return self.rules[position] is not None
-        if recording.get():
-            raise NotRecordableError(
-                f"Argument {position + 1} of {self.name} needs a gradient, but the op has no rule "
-                "for it. Give define_op one rule per argument, or None where no gradient flows."
-            )
-        return False
-
-    def _has_gradient(self, out: Value) -> bool:
-        kind: str = out.dtype.kind
-        if kind not in "fbiu":
+    def _reached(self, wanted: Sequence[int], out: Value) -> list[int]:
+        """Those of the `wanted` inputs to which a gradient can flow from `out`."""
+        if out.dtype.kind not in "fbiu":
             raise NotRecordableError(f"{self.name} gave {out.dtype}; only real numbers will do.")
-        return kind == "f"
+        if wanted[-1] >= len(self.rules):
+            raise NotRecordableError(
+                f"Argument {wanted[-1] + 1} of {self.name} needs a gradient, but the op has no "
+                "rule for it. Give define_op a rule per argument, or None where no gradient flows."
+            )
+        return [k for k in wanted if self.rules[k] is not None and out.dtype.kind == "f"]
 
     def _adopt(self, out: Any) -> Value:
         """What a forward function returned, as an array that it cannot write to again."""
@@ -106,7 +106,7 @@ class Op:
                 f"Using a Tensor from outside in the op {self.name}", "Pass it in by position"
             )
             out = out._value
-        if not isinstance(out, (*_HAS_SHAPE, int, float, list)):
+        if not isinstance(out, (*HAS_SHAPE, int, float, list)):
             raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
         return out if isinstance(out, NumpyLike) else np.array(out)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array, Value
 
-_CHEAPER_TO_COPY = 1024  # bytes
+_CHEAPER_TO_COPY = 4096  # bytes
 
 # The last copy of each array, for as long as some graph holds that copy.
 _latest: WeakValueDictionary[object, Array] = WeakValueDictionary()
@@ -18,8 +18,8 @@ def snapshot(array: Value) -> Value:
         return array
     if array.nbytes <= _CHEAPER_TO_COPY or array.dtype.hasobject:
         return array.copy()
-    # `w.T` is a new object each time, so a view is known by the memory that it shows.
-    key = id(array) if array.base is None else (array.ctypes.data, array.shape, array.strides)
+    # `w.T` is a new object each time, so an array is known by its owner and its first numbers.
+    key = id(array if array.base is None else array.base), array.shape, array.flat[:8].tobytes()
     copy = _latest.get(key)
     if copy is None or not _same_bits(copy, array):
         copy = _latest[key] = array.copy()

@@ -99,7 +99,8 @@ class Tensor(NumpyLike):
         seed = np.ones(self.shape, self.dtype) if grad is None else self._like_self(grad, "grad")
         # The walk ends before any .grad changes, so an error in a rule leaves them all alone.
         for leaf, total in [pair for pair in walk(self, seed) if pair[0]._node is None]:
-            leaf._grad = _copy(total if leaf._grad is None else leaf._grad + total)
+            total = total if leaf._grad is None else leaf._grad + total
+            leaf._grad = total.copy() if total.ndim else _copy(total)
 
     @property
     def data(self) -> Array:

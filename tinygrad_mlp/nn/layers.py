@@ -230,9 +230,10 @@ def _name(function: Any) -> str:
 def _input_for(weight: Tensor, x: Any, layer: Module) -> Value:
     """`x` checked against the layer's width. Data takes the weights' dtype; a Tensor is kept."""
     held = weight._value
-    if not isinstance(x, Tensor) or x._value.dtype.kind != "f":
-        x = as_float(x, held.dtype)
-    if x.shape[-1:] != held.shape[:1]:
+    given = x._value if isinstance(x, Tensor) else None
+    if given is None or given.dtype.kind != "f":
+        x = given = as_float(x, held.dtype)
+    if not given.shape or given.shape[-1] != len(held):
         raise ValueError(
             f"{layer.describe()} takes rows of {len(held)} features, but its input has shape "
             f"{x.shape}. Put one sample in each row (a single feature is x.reshape(-1, 1)), and "

@@ -14,6 +14,7 @@ from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.ops.activations import as_float, sigmoid_op, softplus
 from tinygrad_mlp.ops.logic import holds
+from tinygrad_mlp.ops.reductions import mean
 from tinygrad_mlp.ops.softmax import (
     class_mask,
     cross_entropy,
@@ -217,4 +218,6 @@ def _reduce(losses: Value, reduction: str, sample_weight: Any, shares: Value = N
         return losses.sum() if reduction == "sum" else losses
     if 0 in losses.shape:
         raise ValueError("The mean loss of no rows is undefined. Pass at least one row.")
-    return losses.mean() if shares is None else losses.sum() / _nonzero(shares.sum())
+    if shares is None:
+        return mean(losses, axis=None, keepdims=False)
+    return losses.sum() / _nonzero(shares.sum())

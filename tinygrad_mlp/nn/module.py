@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from operator import attrgetter
 from textwrap import indent
 from typing import Any, Self
 
@@ -40,11 +41,11 @@ class Module:
     _training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the output. Call the module itself rather than this method."""
+        """Compute the output. Calling the module calls this."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+    # Calling a module is calling its `forward`, with no function in between to pay for.
+    __call__ = property(attrgetter("forward"))
 
     def modules(self) -> list[Module]:
         """This module and every module inside it, once each."""

@@ -38,7 +38,7 @@ def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
     return grad * gate * (1 + _finite(x) * (1 - gate))
 
 
-relu_op = op("relu", lambda x: np.maximum(x, 0), lambda grad, out, x: grad * (out > 0))
+relu_op = op("relu", lambda x: np.maximum(x, 0), lambda grad, out, x: np.where(out > 0, grad, 0))
 leaky_relu_op = op(
     "leaky_relu",
     lambda x, slope: np.where(x > 0, x, slope * x),

@@ -1,5 +1,6 @@
 """Shorthands for defining the built-in ops."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,11 +27,9 @@ class JoiningOp(Op):
 
     def __init__(self, name: str, forward: Callable[..., Value], rule: Rule) -> None:
         super().__init__(name, forward, [rule])
+        self._ruled = sys.maxsize
 
     def pull_back(
         self, position: int, grad: Value, out: Value, values: Sequence[Value], settings: Settings
     ) -> Value:
         return self.rules[0](position, grad, values, **settings)  # type: ignore[misc]
-
-    def _passes_gradient(self, position: int) -> bool:
-        return True

@@ -38,7 +38,7 @@ def _sum_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> 
 
 
 def _mean(x: Value, axis: Axis, keepdims: bool) -> Value:
-    if x.dtype == np.float16:  # its sums overflow too soon
+    if x.dtype.char == "e":  # float16, whose sums overflow too soon
         return _mean(x.astype(np.float32), axis, keepdims).astype(np.float16)
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
     return x.sum(axis=axis, keepdims=keepdims) / _count(x, axis)

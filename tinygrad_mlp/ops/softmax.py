@@ -50,12 +50,22 @@ logsumexp_op = op(
     lambda grad, out, x, axis, keepdims: line_up(grad, x, axis, keepdims) * softmax(x, axis),
 )
 
-# The textbook's Y - T. It holds because each row of targets sums to one.
-cross_entropy = op(
-    "cross_entropy",
-    lambda logits, targets: surprise(_log_softmax(logits, -1), targets),
-    lambda grad, out, logits, targets: grad[..., None] * (softmax_op(logits, axis=-1) - targets),
-)
+
+def _by_columns(x: Value) -> Value:
+    """The same numbers. NumPy crosses many short rows several times faster in this layout."""
+    return x.T.copy().T if x.ndim == 2 and len(x) >= 64 and x.shape[1] <= 16 else x
+
+
+def _cross_entropy(logits: Value, targets: Value) -> Value:
+    return surprise(_log_softmax(_by_columns(logits), -1), _by_columns(targets))
+
+
+def _cross_entropy_rule(grad: Value, out: Value, logits: Value, targets: Value) -> Value:
+    """The textbook's Y - T. It holds because each row of targets sums to one."""
+    return grad[..., None] * (softmax_op(_by_columns(logits), axis=-1) - _by_columns(targets))
+
+
+cross_entropy = op("cross_entropy", _cross_entropy, _cross_entropy_rule)
 
 
 def softmax(x: Any, axis: Axis = -1) -> Any:
