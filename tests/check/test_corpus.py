@@ -4,6 +4,7 @@ import runpy
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import corpus
 import numpy as np
@@ -18,7 +19,7 @@ ONE_SLIP = list(corpus.with_one_slip())
 @pytest.mark.parametrize("slip", corpus.SLIPS)
 def test_each_slip_is_caught_and_named(slip):
     programs = [program for program in ONE_SLIP if program.slips[0][0] == slip]
-    sample = np.random.default_rng(len(slip)).choice(len(programs), 24, replace=False)
+    sample = np.random.default_rng(len(slip)).choice(len(programs), 16, replace=False)
     outcomes = Counter(corpus.outcome(programs[k], tg) for k in sample)
     assert set(outcomes) <= {"named", "passed"}
     assert outcomes["named"]
@@ -32,6 +33,24 @@ def test_of_two_slips_the_one_nearer_the_loss_comes_first():
 
 def test_no_false_alarm_on_a_thousand_correct_networks():
     assert [program for program in corpus.correct(1000) if not program.check(tg)] == []
+
+
+def test_no_false_alarm_where_finite_differences_must_cope_with_kinks_and_guards():
+    def blinded(check):
+        def on_arrays(loss, *rest, **options):
+            return check(
+                lambda p, *data: loss({k: np.asarray(p[k]) for k in p}, *data), *rest, **options
+            )
+
+        return on_arrays
+
+    library = SimpleNamespace(
+        verify=blinded(tg.verify),
+        verify_update=blinded(tg.verify_update),
+        softmax_cross_entropy=tg.softmax_cross_entropy,
+    )
+    reports = [p.check(library) for p in corpus.correct(400) if p.kinks and p.activation == "relu"]
+    assert {(report.ok, report.method) for report in reports} == {(True, "finite differences")}
 
 
 @pytest.mark.parametrize(

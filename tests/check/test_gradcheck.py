@@ -20,6 +20,7 @@ def square_with(rule):
     ("fn", "args"),
     [
         (lambda x: x * x, [np.float32(100)]),
+        (lambda x: x, [X]),
         (np.log, [np.array([1e-8, 1.0, 1e8])]),
         (np.exp, [np.array([-30.0, 0.0, 30.0])]),
         (np.sin, [np.array([1e5, 1e-12])]),
@@ -55,6 +56,10 @@ def test_a_kink_passes_and_is_mentioned(fn, x, order):
     report = tg.gradcheck(fn, x, order=order)
     assert report.ok
     assert order == 2 or "kink" in str(report)
+
+
+def test_a_flat_spot_is_not_a_kink():
+    assert "kink" not in str(tg.gradcheck(lambda x: x**3, np.array([0.0, 1.0])))
 
 
 def test_a_kink_nearby_is_no_excuse():
@@ -125,6 +130,12 @@ def test_a_rule_that_is_right_only_to_first_order(rule):
     assert "my_square" in finding.message
 
 
+def test_an_infinite_slope_is_traced_to_its_op():
+    (finding,) = tg.gradcheck(lambda x: np.sqrt(x * 2), np.array([0.0, 1.0])).findings
+    assert finding.kind == "nonfinite"
+    assert "of sqrt" in finding.message
+
+
 def test_a_detached_path_is_not_blamed_on_an_op():
     (finding,) = tg.gradcheck(lambda x: x * x.detach(), X).findings
     assert ".detach()" in finding.message
@@ -168,6 +179,8 @@ def test_what_cannot_be_checked():
         tg.gradcheck(np.square, np.arange(3))
     with pytest.raises(ValueError, match="must return floats"):
         tg.gradcheck(np.argmax, X)
+    with pytest.raises(ValueError, match="gives NaN"):
+        tg.gradcheck(np.log, X)
     with pytest.raises(ValueError, match="order must be"):
         tg.gradcheck(np.square, X, order=3)
     with pytest.raises(TypeError, match="params must be"):

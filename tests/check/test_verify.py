@@ -222,6 +222,25 @@ def test_a_lone_number_proves_no_factor():
     assert kinds(report) == ["unknown"]
 
 
+@pytest.mark.parametrize(
+    "slope",
+    [lambda a: 1 - a, lambda a: a * (1 - a), lambda a: 1 + a**2, lambda a: (1 - a**2)[:, ::-1]],
+)
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_mistake_that_is_not_on_the_list_is_not_given_a_name(slope, rows):
+    report = tg.verify(loss, lambda *a: gradient(*a, slope), PARAMS, X[:rows], Y[:rows])
+    assert [(f.parameter, f.kind) for f in report.findings] == [("w1", "unknown")]
+
+
+def test_a_factor_on_a_pure_square_is_not_taken_for_a_penalty():
+    assert kinds(tg.verify(lambda w: np.sum(w**2), lambda w: 3 * w, np.array([1, 2]))) == ["scale"]
+
+
+def test_a_formula_that_holds_only_for_small_weights_does_not_pass():
+    assert not tg.verify(lambda w: np.sum(np.sin(np.asarray(w))), np.ones_like, Y)
+    assert not tg.verify(lambda w: np.sum(np.log(np.asarray(w))), np.ones_like, abs(Y))
+
+
 def assigning(p, x, y):
     hidden = np.zeros((9, 5))
     hidden[:] = np.tanh(x @ p["w1"] + p["b1"])

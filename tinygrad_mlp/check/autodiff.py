@@ -14,7 +14,7 @@ from tinygrad_mlp.check.report import Finding, Label, Report, are
 from tinygrad_mlp.check.subject import is_float, repeats
 from tinygrad_mlp.check.truth import rounding_rtol
 from tinygrad_mlp.engine.backward import walk
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.dispatch import Array, NotRecordableError
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import recording, setting
 from tinygrad_mlp.engine.tensor import Tensor
@@ -26,7 +26,7 @@ Function: TypeAlias = Callable[[], Tree]  # of some Tensors, whose values we cha
 
 _KINK = (
     "The function has a kink, a jump or an edge at these inputs, where it has no one derivative. "
-    "It was checked right beside them instead."
+    "A finite gradient is checked right beside such a place instead."
 )
 _DETACHED = (
     "Every op's rule is right, so the function itself drops part of the gradient. Look for "
@@ -56,11 +56,7 @@ def gradcheck(fn: Callable[..., Tree], *args: Tree, params: Any = (), order: int
         return fn(*args)
 
     with np.errstate(all="ignore"), setting(recording, True), _in_float64(tensors):
-        if not repeats(lambda: [out.numpy() for out in _outputs(function)]):
-            raise ValueError(
-                "The function is random: calls with the same arguments gave different values. "
-                "Call model.eval() to switch dropout off, or fix the seed inside the function."
-            )
+        _require_checkable(function)
         for level in range(1, order + 1):
             trial = _Trial.run(function, tensors, level)
             if trial.wrong:
@@ -69,12 +65,28 @@ def gradcheck(fn: Callable[..., Tree], *args: Tree, params: Any = (), order: int
 
     parts = zip(trial.references, labels, trial.claims, strict=True)
     rows = [reference.row(label.name, claim) for reference, label, claim in parts]
-    notes = [_KINK] * trial.met_kink
+    notes = [_KINK] if trial.met_kink else []
     if level == 2:
         notes.append("The first derivatives are right; the table is for the second.")
     elif not findings and all(reference.is_faint for reference in trial.references):
         notes.append("This pass is weak: all gradients are near zero. Try other inputs.")
     return Report(rows, findings, notes, "finite differences")
+
+
+def _require_checkable(function: Function) -> None:
+    def values() -> list[Array]:
+        return [out.numpy() for out in _outputs(function)]
+
+    if any(np.isnan(value).any() for value in values()):
+        raise ValueError(
+            "The function gives NaN at these inputs, so it has no derivative there. Choose inputs "
+            "inside its domain; tg.detect_anomaly() shows where the NaN arises."
+        )
+    if not repeats(values):
+        raise ValueError(
+            "The function is random: calls with the same arguments gave different values. "
+            "Call model.eval() to switch dropout off, or fix the seed inside the function."
+        )
 
 
 @dataclass
@@ -162,7 +174,7 @@ def _gradients(
 
 def _derivative(function: Function, tensors: Sequence[Tensor]) -> Function:
     """A function whose first derivatives are right only if the second ones of `function` are."""
-    start = _outputs(function)
+    start = [out.detach() for out in _outputs(function)]
     weights = _weights(start)
 
     def derivative() -> Tree:

@@ -167,7 +167,7 @@ class Diagnosis:
         # The largest goes first: a factor that it proves may then be used for a lone bias.
         for k in sorted(layer, key=lambda k: -self.claims[k].size):
             found = self._match(k, expected[k], self.seen | clues)
-            if found is None or (mistakes and not self._is_borne_out(k, expected[k], found)):
+            if found is None or (mistakes and not self._is_borne_out(k, found)):
                 return None
             matches[k] = found
             clues.update(found.clues)
@@ -181,11 +181,14 @@ class Diagnosis:
             return False
         return self._match(k, self._expected([k], mistakes)[k], self.seen) is None
 
-    def _is_borne_out(self, k: int, expected: Reference, found: Match) -> bool:
-        """Whether a replay does far better than the truth, rather than scraping past the limit."""
-        if k not in self.wrong or found.clues:
-            return k in self.wrong or not found.clues
-        return found.residual < 0.01 * self.truth.references[k].error(self.claims[k])
+    def _is_borne_out(self, k: int, found: Match) -> bool:
+        """A replay must leave right what was right, and do more than scrape past the tolerance."""
+        if k not in self.wrong:
+            return not found.clues
+        return (
+            bool(found.clues)
+            or found.residual < self.truth.references[k].error(self.claims[k]) / 100
+        )
 
     def _match(self, k: int, expected: Reference, seen: set[Clue]) -> Match | None:
         return match(self.claims[k], expected, self.truth.point[k], self.counts, seen)
@@ -196,18 +199,16 @@ class Diagnosis:
         if not planted or not self.truth.replay:
             return {k: references[k] for k in layer}
         gradients = self.truth.replay.gradients(planted, layer)
-        return {
-            k: replace(
-                references[k], values=np.nan_to_num(gradients[k].ravel(), posinf=0, neginf=0)
-            )
-            for k in layer
-        }
+        finite = {k: np.where(np.isfinite(g), g, 0) for k, g in gradients.items()}
+        return {k: replace(references[k], values=finite[k].ravel()) for k in layer}
 
     def _scene(self, replay: Replay, layer: list[int], nearer: set[int]) -> Scene:
         def rate(twists: Callable[[float], Twists]) -> float:
             """The gradient is linear in the rate of an early update, so two replays give it."""
             k = max(layer, key=lambda k: self.claims[k].size)
-            if self.subject.lr is not None or self.claims[k].shape != replay.point[k].shape:
+            # Through a single unit, some rate or other would fit any mistake.
+            is_narrow = min(replay.point[j].size for j in layer) < 2
+            if self.subject.lr or is_narrow or self.claims[k].shape != replay.point[k].shape:
                 return self.subject.lr or 0
             at_0, at_1 = (replay.gradients([*self.planted, twists(r)], [k])[k] for r in (0, 1))
             change = at_1 - at_0

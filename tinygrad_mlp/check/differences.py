@@ -14,7 +14,7 @@ Point: TypeAlias = list[Array]  # a value for each parameter
 CLEAR_OF_KINKS = 1e-3  # a nudge that leaves room for several steps
 
 _SHRINK = 7.3  # not a round number, or steps could agree merely by being rounded alike
-_MOST_STEPS = 16
+_SHORTEST_STEP = 1e-14
 _MOST_ELEMENTS = 1000  # beyond this many in all, large arrays are probed along directions
 _DIRECTIONS = 6
 
@@ -40,7 +40,8 @@ class Gauge:
         self.function, self.point = function, point
         self.centre = function(point)
         size = max(abs(self.centre), terms)
-        self.noise = max(2 * precision * size, self._jitter())
+        jitter = self._jitter()  # if it is more than even float32 could cause, it is not rounding
+        self.noise = max(2 * precision * size, jitter if jitter < 1e-5 * size else 0)
         self.first_step = min((self.noise / size) ** 0.25, 0.02)
         self.met_kink = False
 
@@ -72,34 +73,36 @@ class Gauge:
         we also watch the gap between the left and right slopes: on a smooth curve it shrinks
         with the step, and at a kink it stays.
         """
-        best = Slope(0.0, math.inf, rough=True)
+        best, best_doubt, kinked = 0.0, math.inf, False
         step = self.first_step
         last_central, last_gap = self._differences(direction, step)
-        for _ in range(_MOST_STEPS):
-            step /= _SHRINK
+        while (step := step / _SHRINK) > _SHORTEST_STEP:
             central, gap = self._differences(direction, step)
             rounding = self.noise / step
+            if abs(last_gap) > 100 * rounding:
+                kinked = abs(gap) > abs(last_gap) / 2
+            elif kinked:
+                break  # any shorter, and rounding would pass the kink off as a smooth curve
             discord = abs(central - last_central) + abs(gap - last_gap / _SHRINK)
             doubt = 4 * (discord + rounding)
             if discord <= 4 * rounding + 1e-7 * abs(central) < math.inf:
                 return Slope(central, doubt, rough=False)
-            if doubt < best.doubt:
-                best = Slope(central, doubt, rough=doubt > 1e-3 * abs(central))
-            if rounding * _SHRINK > 1e-3 * best.doubt and best.rough:
-                break  # any shorter, and rounding could pass a kink off as a smooth curve
-            if rounding * _SHRINK > best.doubt:
+            is_refuted = abs(central - best) > best_doubt + 4 * rounding
+            if doubt < best_doubt or (is_refuted and doubt < math.inf):
+                best, best_doubt = central, doubt
+            if rounding * _SHRINK > best_doubt:
                 break
             last_central, last_gap = central, gap
-        return best
+        return Slope(best, best_doubt, rough=kinked or best_doubt == math.inf)
 
     def _jitter(self) -> float:
         """The rounding error that the function really has: it may cancel, or use float32 inside.
 
-        Over tiny steps a smooth curve is a parabola, so its third differences are all rounding.
+        Over tiny steps, differences of differences wear a smooth curve away and leave the rounding.
         """
         direction = dict(enumerate(nudges(self.point, 1, at_zero=0)))
-        values = [self._moved(direction, k * 3e-7) for k in range(1, 11)]
-        return float(np.nan_to_num(np.median(abs(np.diff(values, 3))), posinf=0))
+        values = [self._moved(direction, k * 3e-7) for k in range(1, 12)]
+        return float(np.median(abs(np.diff(values, 4))))
 
     def _differences(self, direction: dict[int, Array], step: float) -> tuple[float, float]:
         """The central difference, and the right slope less the left one."""

@@ -18,6 +18,7 @@ from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import recording, setting
 from tinygrad_mlp.engine.trees import Tree
 
+_MOST_HALVINGS = 30
 _SINGLE = float(np.finfo(np.float32).eps)
 
 
@@ -84,20 +85,22 @@ def _verdict(subject: Subject) -> Report:
         return replace(report, notes=[*_overflow(subject), *report.notes])
     if not has_loss:
         reason = " ".join(["The loss is not finite.", *_overflow(subject)])
-        return _at_tamer_weights(subject, point, reason)
+        if (tamer := _at_tamer_weights(subject, point, reason)) is None:
+            raise ValueError(f"{reason} A gradient can only be checked where the loss is a number.")
+        return tamer
 
     diagnosis = _diagnose(subject, point, {})
+    report = _report(diagnosis)
     if diagnosis.wrong and diagnosis.truth.near_log_zero:
         reason = "Some probabilities are so near 0 or 1 that the loss no longer follows them."
-        return _at_tamer_weights(subject, point, reason)
-    report = _report(diagnosis)
+        tamer = _at_tamer_weights(subject, point, reason)
+        return report if tamer is None else tamer
     if diagnosis.unexplained and not diagnosis.truth.replay:
         # With no graph we cannot see a guard such as log(p + 1e-9). But its effect falls away
         # far faster than that of any mistake when the network is made less sure of itself.
         reason = "The two differ at your weights, as happens when a loss clips tiny probabilities."
         tamer = _at_tamer_weights(subject, point, reason)
-        if _is_clearer(tamer, report):
-            return tamer
+        return tamer if tamer is not None and _is_clearer(tamer, report) else report
     return report
 
 
@@ -156,25 +159,28 @@ def _hidden_precision(subject: Subject, point: Point, claims: list[Array]) -> fl
 
 
 def _require_dependence(subject: Subject, point: Point, claims: list[Array]) -> None:
-    if any(map(np.any, claims)) and subject.loss(nudged(point, 0.1)) == subject.loss(point):
+    losses = {subject.loss(_shrunk(point, halvings)) for halvings in (0, 1, _MOST_HALVINGS)}
+    if len(losses) == 1 and any(map(np.any, claims)):
         raise ValueError(
             "The loss does not change when params does. Take the weights from its first argument, "
             "not from a global variable or an object."
         )
 
 
-def _at_tamer_weights(subject: Subject, point: Point, reason: str) -> Report:
-    """Check at weights halved until the loss is nearly as low as it is with no weights at all."""
-    modest = subject.loss([np.asarray(array * 2.0**-40) for array in point])
-    if not np.isfinite(modest):
-        raise ValueError(f"{reason} A gradient can only be checked where the loss is a number.")
-    for halvings in range(1, 41):
-        tamer = [np.asarray(array * 2.0**-halvings) for array in point]
-        if subject.loss(tamer) <= modest + abs(modest) / 2:
-            break
-    report = _report(_diagnose(subject, tamer, {}))
-    note = f"{reason} So the check was made with the weights divided by {2**halvings}."
-    return replace(report, notes=[note, *report.notes])
+def _shrunk(point: Point, halvings: int) -> Point:
+    return [np.asarray(array * 0.5**halvings) for array in point]
+
+
+def _at_tamer_weights(subject: Subject, point: Point, reason: str) -> Report | None:
+    """Check at weights halved until the loss is near that of a network with no opinion."""
+    modest = subject.loss(_shrunk(point, 2 * _MOST_HALVINGS))
+    for halvings in range(1, _MOST_HALVINGS + 1):
+        tamer = _shrunk(point, halvings)
+        if abs(subject.loss(tamer) - modest) < abs(modest) / 5:
+            report = _report(_diagnose(subject, tamer, {}))
+            note = f"{reason} So the check was made with the weights divided by {2**halvings}."
+            return replace(report, notes=[note, *report.notes])
+    return None
 
 
 def _without_truth(subject: Subject, overflowed: list[int]) -> Report:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.check.activations import UNNAMED, Activation, formula, textbook_slope
+from tinygrad_mlp.check.activations import UNNAMED, formula, textbook_slope
 from tinygrad_mlp.check.network import Edge, Inputs, Network, Pull, Replay, Twist, Twists, edges
 from tinygrad_mlp.check.patterns import Clue, Counts
 from tinygrad_mlp.check.report import listing
@@ -47,24 +47,17 @@ class Scene:
     names: list[str]
     counts: Counts
     claims: list[Array]
-    rate: Callable[[Callable[[float], Twists]], float]  # the learning rate, known or fitted
+    rate: Callable[[Callable[[float], Twists]], float]  # the learning rate: known, fitted, or 0
 
     @property
     def network(self) -> Network:
         return self.replay.network
 
     def suspects(self) -> list[Mistake]:
-        """Every mistake that could have been made here, the likelier ones first."""
-        families = (
-            _activations,
-            _softmax,
-            _outputs,
-            _dropout,
-            _early_updates,
-            _overwrites,
-            _repeats,
-        )
-        return [mistake for family in families for mistake in family(self)]
+        """Every mistake that could have been made here."""
+        found = [mistake for family in _FAMILIES for mistake in family(self)]
+        # There are dozens of ways to get an argument wrong, so it is quicker to try those last.
+        return sorted(found, key=lambda mistake: mistake.clue.kind == "wrong_derivative_argument")
 
     def incoming(self) -> list[Edge]:
         """The edges by which the error arrives at these steps."""
@@ -107,7 +100,7 @@ def _drop(step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
 
 def _activations(scene: Scene) -> Iterator[Mistake]:
     """An activation's derivative left out, repeated, or given the wrong argument."""
-    found = [step for step in scene.steps if isinstance(step.op, Activation)]
+    found = [step for step in scene.network.activations if step in scene.steps]
     for steps in _groups(found, lambda step: step.op.name):
         name = steps[0].op.name
         where, remedy = f"{name} ({_lines(steps)})", _remedy(name)
@@ -259,14 +252,15 @@ def _early_updates(scene: Scene) -> Iterator[Mistake]:
     )
     names = listing(scene.names[k] for k in sorted(moved))
     where = f"{names} (used at {_lines([step for step, _ in places])})"
-    yield _mistake("updated_too_early", story, where, twists(scene.rate(twists)))
+    if (rate := scene.rate(twists)) > 0:
+        yield _mistake("updated_too_early", story, where, twists(rate))
 
 
 def _overwrites(scene: Scene) -> Iterator[Mistake]:
     """`=` for `+=`: of the uses of a weight or a hidden value, only one sends its share back."""
     network = scene.network
     story = (
-        "only one use counts ({}). Whatever is used more than once gets the sum of the "
+        "only one use of {} counts. Whatever is used more than once gets the sum of the "
         "gradients from all its uses: write += instead of =."
     )
 
@@ -279,7 +273,8 @@ def _overwrites(scene: Scene) -> Iterator[Mistake]:
         count = min(map(len, shared))
         for choice in (0, -1, *(range(1, count - 1) if count <= _FEW else ())):
             lines = _lines([uses[choice][0] for uses in shared])
-            yield _mistake("not_accumulated", story, f"the one at {lines}", keeping(choice, shared))
+            where = f"a reused weight ({lines})"
+            yield _mistake("not_accumulated", story, where, keeping(choice, shared))
 
     forks = [
         step
@@ -288,7 +283,7 @@ def _overwrites(scene: Scene) -> Iterator[Mistake]:
     ]
     for steps, choice in product(_groups(forks, lambda _: None), (0, -1)):
         shared = [[(u, k) for u, k in edges(network.users[s]) if u.inputs[k] is s] for s in steps]
-        where = f"of the value made at {_lines(steps)}"
+        where = f"the value made at {_lines(steps)}"
         yield _mistake("not_accumulated", story, where, keeping(choice, shared))
 
 
@@ -310,3 +305,6 @@ def _repeats(scene: Scene) -> Iterator[Mistake]:
     lookups = [step for step in scene.steps if step.op is index and len(step.inputs) > 1]
     for steps in _groups([s for s in lookups if isinstance(s.inputs[0], Step)], lambda _: None):
         yield _mistake("not_accumulated", story, _lines(steps), _at(steps, last_only))
+
+
+_FAMILIES = (_activations, _softmax, _outputs, _dropout, _early_updates, _overwrites, _repeats)

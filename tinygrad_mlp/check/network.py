@@ -95,7 +95,9 @@ class Network:
 
     @property
     def activations(self) -> list[Step]:
-        return [step for step in self.steps if isinstance(step.op, Activation)]
+        """Except for a ReLU in the loss that changes nothing: that is np.clip(p, 0, 1)."""
+        fused = [step for step in self.steps if isinstance(step.op, Activation)]
+        return [s for s in fused if self.depth[s] or not np.array_equal(s.out, s.inputs[0].out)]
 
     def saturated(self) -> list[str]:
         """The activations that are flat at nearly all of their inputs."""

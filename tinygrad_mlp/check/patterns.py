@@ -143,7 +143,7 @@ def _is_total(claim: Array, truth: Reference) -> bool:
     if truth.directions is not None or truth.values.size < 2 or np.ptp(claim) > truth.doubt.max():
         return False
     # Equal values on both sides would fit any factor, this one among them.
-    tolerance = truth.tolerance().sum()
+    tolerance = truth.tolerance.sum()
     return bool(abs(claim.flat[0] - truth.values.sum()) <= tolerance < np.ptp(truth.values))
 
 
@@ -163,29 +163,28 @@ def _linear(
 ) -> Match | None:
     """Try claim = factor * truth, then truth + rate * weight, then both at once."""
     true = truth.values
-    # Fitting k numbers proves nothing unless there are more than k to fit. There must be two more,
-    # since with two classes every gradient of a bias, right or wrong, is a multiple of (1, -1).
-    evidence = np.count_nonzero(np.maximum(abs(true), abs(claim)) > 100 * truth.tolerance())
+    decay, signs = truth.view(weight), truth.view(np.sign(weight))
+    if not claim.any() or _least_squares(claim, true, decay, signs)[1] > 0.1:
+        return None  # as for most replays, so it pays to leave early
+
+    # Fitting k unknowns proves nothing unless there are more than k numbers to fit. Where they sum
+    # to zero, one is no news: with two classes, any bias gradient is a multiple of (1, -1).
+    evidence = np.count_nonzero(np.maximum(abs(true), abs(claim)) > 100 * truth.tolerance)
+    evidence -= int(abs(true.sum()) <= truth.tolerance.sum())
 
     def judge(clue: Clue, fit: Array, factor: float, unknowns: int) -> Match | None:
         left = abs(claim - fit)
         residual = largest(left) / min(largest(claim - true), largest(claim))
-        proven = not unknowns or clue in seen or evidence >= unknowns + 2
-        fits = residual < 0.01 and np.all(left <= truth.tolerance(factor) + truth.rtol * abs(claim))
+        proven = not unknowns or clue in seen or evidence > unknowns
+        fits = residual < 0.01 and np.all(
+            left <= truth.rtol * largest(fit) + max(abs(factor), 1) * truth.doubt
+        )
         return Match([clue], residual) if proven and fits else None
-
-    if not claim.any():
-        return None
-    decay, signs = truth.view(weight), truth.view(np.sign(weight))
-    _, unexplained = _least_squares(claim, true, decay, signs)
-    if unexplained > 0.1:  # as it is for most replays, so it pays to leave early
-        return None
 
     (factor,), _ = _least_squares(claim, true)
     clue, exact = _factor(factor, counts)
-    scaled = judge(clue, (exact or factor) * true, factor, unknowns=0 if exact else 1)
-    if scaled and exact:
-        return scaled
+    if found := judge(clue, (exact or factor) * true, factor, unknowns=0 if exact else 1):
+        return found
     for name, term in (("L2", decay), ("L1", signs)):
         (rate,), _ = _least_squares(claim - true, term)
         if found := judge(_penalty(name, rate), true + rate * term, 1, unknowns=1):
@@ -193,7 +192,7 @@ def _linear(
     # A factor on the data's part of the gradient, beside a penalty that escaped it.
     (factor, rate), _ = _least_squares(claim, true, decay)
     clue, exact = _factor(factor, counts)
-    return scaled or (judge(clue, exact * true + rate * decay, exact, 2) if exact else None)
+    return judge(clue, exact * true + rate * decay, exact, unknowns=2) if exact else None
 
 
 def _least_squares(target: Array, *columns: Array) -> tuple[list[float], float]:

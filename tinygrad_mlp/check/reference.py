@@ -37,15 +37,16 @@ class Reference:
         seen = array.ravel() if self.directions is None else self.directions @ array.ravel()
         return np.where(np.isinf(self.doubt), 0, seen)
 
-    def tolerance(self, factor: float = 1) -> Array:
-        """How far a claim may be from `factor` times the values."""
-        return abs(factor) * self.rtol * largest(self.values) + max(abs(factor), 1) * self.doubt
+    @property
+    def tolerance(self) -> Array:
+        """How far a claim may be from each value."""
+        return self.rtol * largest(self.values) + self.doubt
 
     def accepts(self, claim: Array) -> bool:
         """Whether `claim` is the true gradient, as far as anyone can tell."""
-        if claim.shape != self.shape:
+        if not self._is_comparable(claim):
             return False
-        return bool(np.all(abs(self.view(claim) - self.values) <= self.tolerance()))
+        return bool(np.all(abs(self.view(claim) - self.values) <= self.tolerance))
 
     @property
     def is_faint(self) -> bool:
@@ -61,23 +62,28 @@ class Reference:
     def row(self, name: str, claim: Array) -> Row:
         """The line of the report's table for `claim`."""
         if not self.accepts(claim):
-            comparable = claim.shape == self.shape and np.isfinite(claim).all()
-            return Row(name, self.shape, self.error(claim) if comparable else None, "WRONG")
+            error = self.error(claim) if self._is_comparable(claim) else None
+            return Row(name, self.shape, error, "WRONG")
         if self.is_faint:
             return Row(name, self.shape, None, "too small to tell")
         return Row(name, self.shape, self.error(claim), "right")
 
     def contrast(self, name: str, claim: Array) -> str:
         """The plain facts about a wrong claim, for when nothing explains it."""
+        if not self.values.any():
+            return f"The true gradient of {name} is zero: here the result does not depend on it."
         seen = self.view(claim)
         facts = f"the relative error is {self.error(claim):.2g}"
         if lengths := np.linalg.norm(seen) * np.linalg.norm(self.values):
             facts += f" and the cosine with the true gradient is {seen @ self.values / lengths:.6g}"
         if self.directions is not None:
             return f"For {name}, judged along {len(seen)} random directions, {facts}."
-        worst = np.argmax(abs(seen - self.values) - self.tolerance())
+        worst = np.argmax(abs(seen - self.values) - self.tolerance)
         place = [int(k) for k in np.unravel_index(worst, self.shape)]
         return (
             f"For {name}, {facts}. The worst element is {name}{place or ''}: "
             f"{seen[worst]:.6g}, where the true value is {self.values[worst]:.6g}."
         )
+
+    def _is_comparable(self, claim: Array) -> bool:
+        return claim.shape == self.shape and bool(np.isfinite(claim).all())

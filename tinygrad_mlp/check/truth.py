@@ -40,13 +40,13 @@ def find_truths(subject: Subject, point: Point) -> list[Truth]:
     counts too, and comes first: that is the one that everybody writes.
     """
     # At a kink any slope is as good as another, so we step off it by a hair.
-    point = nudged(point, 1e-9)
-    recording = record(subject, point)
+    beside = nudged(point, 1e-9)
+    recording = record(subject, beside)
     if recording.root is None:
         return [_measured(subject, point, recording.obstacle)]
     network = Network(recording.tape.parameters, recording.tape.steps, recording.root)
     precision = precision_of(*(step.out for step in network.steps))
-    faithful = _replayed(network, point, precision)
+    faithful = _replayed(network, beside, precision)
     if not _is_finite(faithful):
         reason = "Autodiff gives NaN or infinity here, as it does for np.sqrt at 0."
         return [_measured(subject, point, reason)]
@@ -55,7 +55,7 @@ def find_truths(subject: Subject, point: Point) -> list[Truth]:
 
     guards, smallest = _remove_guards(network)
     truths = [faithful]
-    if guards and _is_finite(unguarded := _replayed(network, point, precision)):
+    if guards and _is_finite(unguarded := _replayed(network, beside, precision)):
         truths.insert(0, unguarded)
         pairs = zip(faithful.references, unguarded.references, strict=True)
         if not all(exact.accepts(r.values.reshape(r.shape)) for exact, r in pairs):
