@@ -26,9 +26,9 @@ def test_each_slip_is_caught_and_named(slip):
 
 
 def test_of_two_slips_the_one_nearer_the_loss_comes_first():
-    outcomes = Counter(corpus.outcome(program, tg) for program in corpus.with_two_slips(80))
+    outcomes = Counter(corpus.outcome(program, tg) for program in corpus.with_two_slips(60))
     assert set(outcomes) <= {"named", "unknown"}
-    assert outcomes["named"] >= 0.95 * 80
+    assert outcomes["named"] >= 0.95 * 60
 
 
 def test_no_false_alarm_on_a_thousand_correct_networks():

@@ -241,6 +241,14 @@ def test_a_formula_that_holds_only_for_small_weights_does_not_pass():
     assert not tg.verify(lambda w: np.sum(np.log(np.asarray(w))), np.ones_like, abs(Y))
 
 
+def test_an_unrecordable_huber_loss_with_the_gradient_of_a_square_does_not_pass():
+    def huber(w):
+        error = abs(X @ np.asarray(w) - 0.3)
+        return np.sum(np.where(error < 1, error**2 / 2, error - 0.5))
+
+    assert not tg.verify(huber, lambda w: X.T @ (X @ w - 0.3), PARAMS["w1"])
+
+
 def assigning(p, x, y):
     hidden = np.zeros((9, 5))
     hidden[:] = np.tanh(x @ p["w1"] + p["b1"])

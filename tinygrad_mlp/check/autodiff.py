@@ -24,6 +24,7 @@ from tinygrad_mlp.nn.module import Module
 
 Function: TypeAlias = Callable[[], Tree]  # of some Tensors, whose values we change between calls
 
+_MOST_ELEMENTS = 200  # to measure one by one
 _KINK = (
     "The function has a kink, a jump or an edge at these inputs, where it has no one derivative. "
     "A finite gradient is checked right beside such a place instead."
@@ -130,7 +131,7 @@ class _Trial:
         precision = precision_of(*(out._value for out in outputs))
         terms = np.sqrt(sum(weight.size for weight in weights))
         gauge = Gauge(total, point, precision, terms)
-        references = gauge.gradient(rounding_rtol(precision))
+        references = gauge.gradient(rounding_rtol(precision), _MOST_ELEMENTS)
         _assign(tensors, point)
         return cls([np.asarray(claim) for claim in claims], references, gauge.met_kink)
 

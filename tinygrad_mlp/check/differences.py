@@ -15,7 +15,6 @@ CLEAR_OF_KINKS = 1e-3  # a nudge that leaves room for several steps
 
 _SHRINK = 7.3  # not a round number, or steps could agree merely by being rounded alike
 _SHORTEST_STEP = 1e-14
-_MOST_ELEMENTS = 1000  # beyond this many in all, large arrays are probed along directions
 _DIRECTIONS = 6
 
 
@@ -45,10 +44,10 @@ class Gauge:
         self.first_step = min((self.noise / size) ** 0.25, 0.02)
         self.met_kink = False
 
-    def gradient(self, rtol: float) -> list[Reference]:
-        """The gradient with respect to each array of the point."""
+    def gradient(self, rtol: float, most_elements: int) -> list[Reference]:
+        """Each array's gradient; beyond `most_elements` in all, only along a few directions."""
         rng = np.random.default_rng(0)
-        is_small = sum(array.size for array in self.point) <= _MOST_ELEMENTS
+        is_small = sum(array.size for array in self.point) <= most_elements
         references = []
         for k, array in enumerate(self.point):
             if is_small or array.size <= 2 * _DIRECTIONS:

@@ -95,13 +95,21 @@ def _verdict(subject: Subject) -> Report:
         reason = "Some probabilities are so near 0 or 1 that the loss no longer follows them."
         tamer = _at_tamer_weights(subject, point, reason)
         return report if tamer is None else tamer
-    if diagnosis.unexplained and not diagnosis.truth.replay:
+    if diagnosis.unexplained and not diagnosis.truth.replay and _is_cross_entropy(subject, point):
         # With no graph we cannot see a guard such as log(p + 1e-9). But its effect falls away
         # far faster than that of any mistake when the network is made less sure of itself.
         reason = "The two differ at your weights, as happens when a loss clips tiny probabilities."
         tamer = _at_tamer_weights(subject, point, reason)
         return tamer if tamer is not None and _is_clearer(tamer, report) else report
     return report
+
+
+def _is_cross_entropy(subject: Subject, point: Point) -> bool:
+    """Zero weights make all C classes equally likely, which costs a round multiple of log C."""
+    loss = subject.loss([np.zeros_like(array) for array in point])
+    multiples = loss / np.log([2, *(n for array in point for n in array.shape if n > 2)])
+    multiples = np.maximum(multiples, 1 / multiples)
+    return bool(np.any(abs(multiples - np.rint(multiples)) < 1e-4 * multiples))
 
 
 def _is_clearer(tamer: Report, report: Report) -> bool:

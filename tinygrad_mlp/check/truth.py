@@ -16,6 +16,7 @@ from tinygrad_mlp.check.tape import Step
 
 _RTOL = 1e-6
 _MEASURED_RTOL = 1e-5
+_MOST_ELEMENTS = 1000  # to measure one by one, which lets a report point to the worst
 _GUARD = 1e-4  # a constant this close to 0 or 1 is only there to keep a logarithm finite
 _LOGS = ("log", "log2", "log10")
 _BEFORE_LOGS = ("add", "subtract", "maximum", "minimum", "index", "reshape", "transpose", "copy")
@@ -129,10 +130,10 @@ def _measured(subject: Subject, point: Point, reason: str) -> Truth:
     precision = precision_of(subject.raw_loss(point))
     rtol = max(_MEASURED_RTOL, rounding_rtol(precision))
     gauge = Gauge(subject.loss, point, precision)
-    references = gauge.gradient(rtol)
+    references = gauge.gradient(rtol, _MOST_ELEMENTS)
     if gauge.met_kink:
         point = nudged(point, CLEAR_OF_KINKS)
-        references = Gauge(subject.loss, point, precision).gradient(rtol)
+        references = Gauge(subject.loss, point, precision).gradient(rtol, _MOST_ELEMENTS)
     note = (
         "Autodiff could not follow the loss, so finite differences took over. They give a sound "
         f"verdict, but cannot name a mistake inside the backward pass. {reason}"
