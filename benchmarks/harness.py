@@ -28,9 +28,10 @@ def seconds(function, *args):
 def seconds_each(run):
     """The time per unit of `run(units)`: the best of several runs of about RUN_SECONDS."""
     units = 1
-    while (taken := seconds(run, units)) < RUN_SECONDS / 2:
+    # Twice, since a longer run than before may have had something new to compile.
+    while (taken := min(seconds(run, units), seconds(run, units))) < RUN_SECONDS / 2:
         units = max(units + 1, int(units * min(30, RUN_SECONDS / taken)))
-    return min(taken, *(seconds(run, units) for _ in range(REPEATS - 1))) / units
+    return min(taken, *(seconds(run, units) for _ in range(REPEATS - 2))) / units
 
 
 def seconds_per_call(function, *args):

@@ -104,7 +104,7 @@ def share(module: Module, caller: Function, board: int, job: str, pieces: int) -
     """Have `caller` get `job(arena, piece)` done for each piece. `board` is an arena address."""
     module.declarations.add(_FUNCTIONS)
     at = caller.advance("%arena", board, 1)
-    caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {_JOB}, i64 {pieces})")
+    caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {job}, i64 {pieces})")
 
 
 class Team:
