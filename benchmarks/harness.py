@@ -9,8 +9,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
-RUN_SECONDS = 0.5
-REPEATS = 5
+RUN_SECONDS = 1.0
+REPEATS = 4
 
 
 def in_own_process(function, *args):

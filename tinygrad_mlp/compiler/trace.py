@@ -124,10 +124,30 @@ class Tracing(Interpreter):
         ):
             _refuse("indexing by a mask, whose result has no fixed shape,", "Use np.where")
         examples = [value.example if isinstance(value, Tracer) else value for value in values]
-        example = np.asarray(op.forward(*examples, **settings))
+        example = np.asarray(self.example_of(op, examples, settings))
         step = Var(example.shape, example.dtype, op, tuple(map(_argument, values)), settings)
         self.steps.append(step)
         return True if step.kind == "holds" else Tracer(self, step, example)
+
+    def example_of(self, op: Op, examples: Sequence[Value], settings: Settings) -> Value:
+        return op.forward(*examples, **settings)
+
+
+class ShapeTracing(Tracing):
+    """Spares itself the arithmetic on large examples, for code that never looks at values."""
+
+    def example_of(self, op: Op, examples: Sequence[Value], settings: Settings) -> Value:
+        arrays = [example for example in examples if isinstance(example, np.ndarray)]
+        if not isinstance(op.forward, np.ufunc) or all(a.size < 4096 for a in arrays):
+            return op.forward(*examples, **settings)
+        if op.forward is not np.matmul:
+            shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        elif arrays[0].ndim == arrays[1].ndim == 2 and arrays[0].shape[1] == len(arrays[1]):
+            shape = (len(arrays[0]), arrays[1].shape[1])
+        else:
+            return op.forward(*examples)
+        specks = [np.ones(1, x.dtype) if isinstance(x, np.ndarray) else x for x in examples]
+        return np.broadcast_to(op.forward(*specks), shape)
 
 
 def trace(fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Program:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.executable import Executable
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.compiler.trace import TraceError, Tracing
+from tinygrad_mlp.compiler.trace import ShapeTracing, TraceError, Tracing
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.graph import Site
 from tinygrad_mlp.engine.mode import recording, setting
@@ -89,7 +89,7 @@ class Step:
     def trace(self, batch: Sequence[Array]) -> Program:
         """The program from (*tensors, *batch) to (*tensors, loss)."""
         if self.watch.is_pure:
-            return self._trace(Tracing(), batch)
+            return self._trace(ShapeTracing(), batch)
         first, second = _SitedTracing(), _SitedTracing()
         program, again = self._trace(first, batch), self._trace(second, batch)
         if program.structure() != again.structure():
