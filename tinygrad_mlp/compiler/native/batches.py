@@ -33,7 +33,6 @@ def can_loop(plans: Sequence[Plan]) -> bool:
 def define_loop(module: Module, plans: Sequence[Plan], functions: Sequence[str]) -> None:
     """The first plan takes a full batch; the last takes the last batch of each pass."""
     f = Function()
-    f.declarations.add("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
     result = plans[0].outputs[0].dtype
     with f.loop("%count") as done:
         step = f.let(f"add i64 %first, {done}")
@@ -65,8 +64,7 @@ def _gather(f: Function, plan: Plan, rows: str) -> None:
         for table, place in zip(tables, plan.inputs, strict=True):
             length = math.prod(place.shape[1:]) * place.dtype.itemsize
             to = f.advance(f.advance("%arena", place.address, 1), i, length)
-            arguments = f"ptr {to}, ptr {f.advance(table, row, length)}, i64 {length}, i1 false"
-            f.do(f"call void @llvm.memcpy.p0.p0.i64({arguments})")
+            f.copy(f.advance(table, row, length), to, length)
 
 
 class BatchLoop:

@@ -97,6 +97,15 @@ class Function:
         distance = self.let(f"mul nsw i64 {index}, {stride}")
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {distance}")
 
+    def copy(self, source: str, to: str, size: Index) -> None:
+        self.declarations.add("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
+        self.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 false)")
+
+    def prefetch(self, pointer: str) -> None:
+        """A hint that this memory will be wanted soon. Any address is harmless."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+
     def constant(self, number: Any, dtype: np.dtype[Any], lanes: int) -> Vector:
         if dtype.kind == "f":  # LLVM spells even a float as the bits of a double
             literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()

@@ -40,8 +40,12 @@ class MatmulKernel:
 
         widest = sum(self._strips[0][2])
         self._packs_b = block * b.strides[0] * size > _NEAREST_CACHE and self._rows >= 24
-        is_crosswise = a.strides[0] == 1 and block * a.strides[1] * size > _NEAREST_CACHE
-        self._packs_a = is_crosswise and columns >= 3 * widest
+        self._a_by_columns = a.strides[0] == 1
+        if self._a_by_columns:
+            is_scattered = block * a.strides[1] * size > _NEAREST_CACHE
+        else:  # rows that are a multiple of a large power of two apart share few cache sets
+            is_scattered = a.strides[1] == 1 and a.strides[0] * size % 2048 == 0
+        self._packs_a = is_scattered and columns >= 6 * widest
         self._packed_a = f.advance("%p3", block * widest, size)
         self.scratch_bytes = block * size * (widest + self._rows * self._packs_a)
 
@@ -74,15 +78,26 @@ class MatmulKernel:
             return self._at(a, top, 0)
         size = self._dtype.itemsize
         pointer = self.function.advance(self._packed_a, top, self._block * size)
-        return _Cursor(pointer, size, height * size)
+        if self._a_by_columns:
+            return _Cursor(pointer, size, height * size)
+        return _Cursor(pointer, self._block * size, size)
+
+    def _pack_a(self, a: _Cursor) -> None:
+        f = self.function
+        for top, height in self._each_band():
+            source, band = self._at(a, top, 0), self._band_of(a, top, height)
+            with f.loop(self._depth if self._a_by_columns else height) as k:
+                if self._a_by_columns:
+                    column = f.load(self._at(source, 0, k).pointer, self._dtype, height)
+                    column.store(self._at(band, 0, k).pointer)
+                else:
+                    length = f.index(0, self._depth, self._dtype.itemsize)
+                    f.copy(self._at(source, k, 0).pointer, self._at(band, k, 0).pointer, length)
 
     def _multiply_block(self, a: _Cursor, b: _Cursor, out: _Cursor) -> None:
         f, size = self.function, self._dtype.itemsize
-        for top, height in self._each_band() if self._packs_a else ():
-            source, band = self._at(a, top, 0), self._band_of(a, top, height)
-            with f.loop(self._depth) as k:
-                numbers = f.load(self._at(source, 0, k).pointer, self._dtype, height)
-                numbers.store(self._at(band, 0, k).pointer)
+        if self._packs_a:
+            self._pack_a(a)
         for first, count, lanes in self._strips:
             with f.loop(count) as number:
                 left = f.index(first, number, sum(lanes))
@@ -91,6 +106,7 @@ class MatmulKernel:
                     source, strip = strip, _Cursor("%p3", sum(lanes) * size, size)
                     with f.loop(self._depth) as k:
                         self._store_row(strip, k, self._load_row(source, k, lanes))
+                        f.prefetch(self._at(source, k, 2 * sum(lanes) - 1).pointer)
                 for top, height in self._each_band():
                     band = self._band_of(a, top, height)
                     self._tile(band, strip, self._at(out, top, left), height, lanes)
@@ -108,18 +124,23 @@ class MatmulKernel:
     def _tile(self, a: _Cursor, b: _Cursor, out: _Cursor, height: int, lanes: list[int]) -> None:
         f, across = self.function, len(lanes)
         sums = [f.constant(0, self._dtype, n) for n in lanes * height]
-        if self._is_first is not None:  # later blocks go on from what the earlier ones left
-            earlier = [vector for i in range(height) for vector in self._load_row(out, i, lanes)]
-            pairs = zip(sums, earlier, strict=True)
-            sums = [old.let(f"select i1 {self._is_first}, {zero}, {old}") for zero, old in pairs]
+        for i in range(height) if self._packs_b else ():
+            for column in (0, sum(lanes) - 1):
+                f.prefetch(self._at(out, i, column).pointer)
         with f.loop(self._depth, sums) as k:
-            column, runs = self._at(a, 0, k), self._load_row(b, k, lanes)
+            numbers, runs = self._at(a, 0, k), self._load_row(b, k, lanes)
             for i in range(height):
-                number = f.load(self._at(column, i, 0).pointer, self._dtype, 1)
+                number = f.load(self._at(numbers, i, 0).pointer, self._dtype, 1)
                 for cell, run in enumerate(runs, i * across):
                     sums[cell] = number.pick([0] * run.lanes).times_plus(run, sums[cell])
         for i in range(height):
-            self._store_row(out, i, sums[i * across : (i + 1) * across])
+            row = sums[i * across : (i + 1) * across]
+            if self._is_first is not None:  # later blocks add to what the earlier ones left
+                pairs = zip(row, self._load_row(out, i, lanes), strict=True)
+                row = [
+                    new.let(f"select i1 {self._is_first}, {new}, {new + old}") for new, old in pairs
+                ]
+            self._store_row(out, i, row)
 
 
 def _strips(

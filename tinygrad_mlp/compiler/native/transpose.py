@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.memory import Place
+from tinygrad_mlp.compiler.memory import LINE, Place
 from tinygrad_mlp.compiler.native.ir import Function, Vector
 from tinygrad_mlp.compiler.native.target import Target
 
+_CACHED_BYTES = 1 << 15
 _CHUNK_BYTES = 16  # processors shuffle fastest within chunks of this size
 
 
@@ -24,8 +25,11 @@ def transpose_kernel(source: Place, out: Place, target: Target) -> Function:
     size, (rows, columns) = dtype.itemsize, out.shape
     source_step, out_step = source.strides[1] * size, out.strides[0] * size
     side = _CHUNK_BYTES // size
+    widths = [target.vector_bytes // size, side]
+    if rows * columns * size > _CACHED_BYTES:  # finish each cache line while we have it
+        widths.insert(0, LINE // size)
 
-    for left, across, width in _pieces(columns, [target.vector_bytes // size, side]):
+    for left, across, width in _pieces(columns, widths):
         with function.loop(across) as j:
             column = function.index(left, j, width)
             read = function.advance("%p0", column, source_step)
