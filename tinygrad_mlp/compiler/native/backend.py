@@ -13,7 +13,7 @@ from tinygrad_mlp.compiler.native.batches import BatchLoop, can_loop, define_loo
 from tinygrad_mlp.compiler.native.ir import Function, Module
 from tinygrad_mlp.compiler.native.loops import LONG_STEPS
 from tinygrad_mlp.compiler.native.lowering import Lowering
-from tinygrad_mlp.compiler.native.target import Target, host, load
+from tinygrad_mlp.compiler.native.target import MOST_CORES, Target, host, load
 from tinygrad_mlp.compiler.native.transpose import crosses
 from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program, Var
@@ -23,8 +23,7 @@ from tinygrad_mlp.engine.dispatch import Array
 # Counted in multiplications. BLAS's threads and ours would compete for the cores, so a program
 # either keeps all its products, or hands BLAS all but the small ones and runs on one core itself.
 _SMALL_PRODUCT = 1 << 21
-_LARGEST_PRODUCT = 1 << 31
-_WORTH_A_TEAM = 1 << 21
+_WORTH_A_TEAM = 1 << 23  # below this, moving data between cores can cost more than it saves
 _NARROW = 16  # columns
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
@@ -39,8 +38,7 @@ class Assembly:
         self.board: int | None = None  # where the team's board is, if there is a team
         self._target = target
         lowered = [Lowering().run(program) for program in programs]
-        # Other processors' BLAS may have matrix units that our kernels cannot match.
-        self._largest = _LARGEST_PRODUCT if target.triple.startswith("x86") else _SMALL_PRODUCT
+        self._largest = _largest_product(target)
         self._is_whole = all(is_view(s) or self._is_native(s) for p in lowered for s in p.steps)
         if not self._is_whole:
             self._largest = _SMALL_PRODUCT
@@ -172,6 +170,12 @@ class NativeCode:
 
     def _function(self, name: str) -> Any:
         return _SEGMENT(self._engine.get_function_address(name))
+
+
+def _largest_product(target: Target) -> int:
+    if not target.triple.startswith("x86"):  # BLAS may have matrix units there
+        return _SMALL_PRODUCT
+    return 1 << 31 if target.cores < MOST_CORES else 1 << 26  # and here, more cores than we use
 
 
 def _bind(function: Any, helpers: team.Team | None, arena: Array) -> Callable[[], Any]:

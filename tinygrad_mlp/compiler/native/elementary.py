@@ -16,27 +16,39 @@ from tinygrad_mlp.compiler.native.ir import Vector
 def exp(x: Vector) -> Vector:
     limits = np.finfo(x.dtype)
     underflow = (limits.minexp - limits.nmant - 3) * math.log(2)
-    n, rest = _split(_clamped(x, underflow, (limits.maxexp + 1) * math.log(2)))
+    clamped = _clamped(x, underflow, (limits.maxexp + 1) * math.log(2))
+    both, rest = _split(clamped, 2 * (limits.maxexp - 1))
     # 2**n may itself be out of range when the result is not, so it is applied in two halves.
-    both = n + 2 * (limits.maxexp - 1)
     half = both >> 1
     return (rest + 1) * _from_exponent(half) * _from_exponent(both - half)
 
 
 def expm1(x: Vector) -> Vector:
     limits = np.finfo(x.dtype)
-    n, rest = _split(_clamped(x, -limits.nmant, (limits.maxexp + 0.25) * math.log(2)))
-    half = _from_exponent(n + (limits.maxexp - 2))
+    clamped = _clamped(x, -limits.nmant, (limits.maxexp + 0.25) * math.log(2))
+    biased, rest = _split(clamped, limits.maxexp - 2)
+    half = _from_exponent(biased)
     return (half.times_plus(rest, half - 0.5) * 2).unless(abs(x) < limits.eps / 2, x)
 
 
 def tanh(x: Vector) -> Vector:
+    """With |x| = n * log(2) / 2 + r, exp(2|x|) is 2**n * (1 + tanh(r)) / (1 - tanh(r))."""
     limits = np.finfo(x.dtype)
-    size, flat = abs(x), limits.nmant / 2
-    n, rest = _split(size.unless(size > flat, flat) * 2)
-    power = _from_exponent(n + (limits.maxexp - 1))
-    grown = power.times_plus(rest, power - 1)  # exp(2 * size) - 1, with no cancellation near 0
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    size, flat, step = abs(x), limits.nmant / 2, math.log(2) / 2
+    size = size.unless(size > flat, flat)
+    n, biased = _rounded(size, 1 / step, limits.maxexp - 2)
+    r = n.times_plus(-step, size)
+    # tanh(r) = odd / (1 + even), by Lambert's fraction r / (1 + r**2 / (3 + r**2 / (5 + ...)))
+    order = 3 if x.dtype.itemsize == 4 else 6
+    terms = [math.comb(order, k) * 2**k / math.perm(2 * order, k) for k in range(order + 1)]
+    square = r * r
+    even = square * _polynomial(square, terms[2::2])
+    odd = (r * square).times_plus(_polynomial(square, terms[3::2]), r)
+    # Both parts of (exp(2|x|) - 1) / (exp(2|x|) + 1), times (1 + even - odd) / 2.
+    half = _from_exponent(biased)
+    below = half - 0.5
+    grown = below.times_plus(even, (half + 0.5).times_plus(odd, below))
+    return (grown / (grown + ((even - odd) + 1))).intrinsic("copysign", x)
 
 
 def log(x: Vector) -> Vector:
@@ -70,17 +82,22 @@ def _clamped(x: Vector, low: float, high: float) -> Vector:
     return x.unless(x > high, high)
 
 
-def _split(x: Vector) -> tuple[Vector, Vector]:
-    """The whole number n, and the small `rest`, for which exp(x) = 2**n * (1 + rest)."""
-    # Beside this number there is no room for a fraction, so adding it rounds; n is in its low bits.
-    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
-    rounded = x.times_plus(1 / math.log(2), rounder)
-    n = rounded - rounder
+def _rounded(x: Vector, factor: float, bias: int) -> tuple[Vector, Vector]:
+    """The whole number nearest `x * factor`; and an integer whose low bits are that plus `bias`."""
+    # Beside so large a number there is no room for a fraction, so adding it rounds.
+    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias)
+    rounded = x.times_plus(factor, rounder)
+    return rounded - rounder, rounded.view("u")
+
+
+def _split(x: Vector, bias: int) -> tuple[Vector, Vector]:
+    """n + bias as `_rounded` gives it, and the small `rest` for which exp(x) = 2**n * (1 + rest)."""
+    n, biased = _rounded(x, 1 / math.log(2), bias)
     high, low = _ln2(x)
     r = n.times_plus(-low, n.times_plus(-high, x))
     degree = 7 if x.dtype.itemsize == 4 else 13
     series = _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)])
-    return rounded.view("u") - rounder.view("u"), (r * r).times_plus(series, r)
+    return biased, (r * r).times_plus(series, r)
 
 
 def _ln2(x: Vector) -> tuple[float, float]:
@@ -91,7 +108,7 @@ def _ln2(x: Vector) -> tuple[float, float]:
 
 
 def _from_exponent(biased: Vector) -> Vector:
-    """The power of two that has these exponent bits."""
+    """The power of two whose exponent field is the low bits of `biased`."""
     return (biased << np.finfo(f"f{biased.dtype.itemsize}").nmant).view("f")
 
 

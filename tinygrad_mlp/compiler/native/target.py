@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-_MOST_CORES = 8  # products large enough to want more go to BLAS
+MOST_CORES = 8  # products large enough to want more go to BLAS
 _llvm_in_use = threading.Lock()
 
 
@@ -53,7 +53,7 @@ def _cores() -> int:
         return 1
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     limits = [os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")]
-    return min(allowed, _MOST_CORES, *(int(n) or allowed for n in limits if n.isdecimal()))
+    return min(allowed, MOST_CORES, *(int(n) or allowed for n in limits if n.isdecimal()))
 
 
 def load(text: str, target: Target) -> Any:
