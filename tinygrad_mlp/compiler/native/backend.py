@@ -23,7 +23,8 @@ from tinygrad_mlp.engine.dispatch import Array
 # Counted in multiplications. BLAS's threads and ours would compete for the cores, so a program
 # either keeps all its products, or hands BLAS all but the small ones and runs on one core itself.
 _SMALL_PRODUCT = 1 << 21
-_WORTH_A_TEAM = 1 << 23  # below this, moving data between cores can cost more than it saves
+_WORTH_A_TEAM = 3 << 19
+_WORTH_WAKING_IT = 1 << 23  # for a single run
 _NARROW = 16  # columns
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
@@ -159,7 +160,8 @@ class NativeCode:
 
     def _binder(self, plan: Plan, parts: list[str | Var]) -> Callable[[Array], Callable[[], Any]]:
         if len(parts) == 1 and isinstance(parts[0], str):
-            return partial(_bind, self._function(parts[0]), self._team)
+            is_long = sum(map(kernels.work, plan.tasks)) >= _WORTH_WAKING_IT
+            return partial(_bind, self._function(parts[0]), self._team if is_long else None)
         source = Source(plan)
         for part in parts:
             if isinstance(part, str):

@@ -3,7 +3,6 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,6 +100,13 @@ class BatchLoop:
         ):
             raise ValueError("These tables and rows are not those that the loop was compiled for.")
         addresses = (ctypes.c_void_p * len(tables))(*(table.ctypes.data for table in tables))
-        pointers = (arena.ctypes.data, addresses, order.ctypes.data, results.ctypes.data)
-        call = partial(self._function, *pointers, order.strides[0], per_pass, first, len(results))
-        return int(call() if self._team is None else self._team.run(arena, call))
+        pointers = (arena.ctypes.data, addresses, order.ctypes.data)
+
+        def run(steps: range) -> int:
+            into = results[steps.start :].ctypes.data
+            sizes = (order.strides[0], per_pass, first + steps.start, len(steps))
+            return int(self._function(*pointers, into, *sizes))
+
+        if self._team is None:
+            return run(range(len(results)))
+        return self._team.run_many(arena, run, len(results))

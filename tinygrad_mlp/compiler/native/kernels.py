@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.native.ir import Function
 from tinygrad_mlp.compiler.native.loops import LoopKernel, work_per_element
@@ -13,7 +15,7 @@ from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses, transpose_kernel
 from tinygrad_mlp.compiler.tasks import Task
 
-_WORTH_A_PIECE = 1 << 17  # multiplications, or the like of them in time: a few microseconds
+_WORTH_A_PIECE = 1 << 16  # multiplications, or the like of them in time: over a microsecond
 _GRAIN = 16  # elements; pieces that begin on separate cache lines do not fight over one
 
 
@@ -24,12 +26,13 @@ class Call(NamedTuple):
 
 
 def work(task: Task) -> int:
-    """Roughly how long a task takes, in the multiplications of a matrix product."""
+    """Roughly how long a task takes, in the float32 multiplications of a matrix product."""
     step = task.steps[0]
+    width = 2 if any(step.dtype == np.float64 for step in task.steps) else 1
     if step.kind == "matmul":
-        return int(step.size * step.args[0].shape[1])
+        return int(width * step.size * step.args[0].shape[1])
     elements = math.prod(task.domain[0]) if task.domain else step.size
-    return elements * (8 + work_per_element(task))
+    return width * elements * (3 + work_per_element(task))
 
 
 def calls(task: Task, plan: Plan, target: Target, cores: int) -> list[Call]:

@@ -17,6 +17,7 @@ from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.tasks import Task
 
 LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
+_SLOW_STEPS = {"divide": 6, "sqrt": 10}
 Pointers = dict[Var, str]
 
 
@@ -36,7 +37,9 @@ class _Stretch(NamedTuple):
 
 def work_per_element(task: Task) -> int:
     """Roughly how many instructions the task's steps come to."""
-    return sum(20 if step.kind in LONG_STEPS else 1 for step in task.steps)
+    return sum(
+        20 if step.kind in LONG_STEPS else _SLOW_STEPS.get(step.kind, 1) for step in task.steps
+    )
 
 
 class LoopKernel:

@@ -8,9 +8,10 @@ Pieces never share an element of the result, so the result does not depend on wh
 
 import ctypes
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from tinygrad_mlp.engine.dispatch import Array
 _POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
 BOARD_BYTES = 2 * LINE
 _SPINS_BEFORE_YIELDING = 2000
+_SHORTEST_TRIAL = 12  # steps; those too long for a burst to hold many always gain from help
 
 _FUNCTIONS = f"""
 declare i32 @sched_yield()
@@ -123,6 +125,28 @@ class Team:
             return call()
         finally:
             shift += 1
+
+    def run_many(self, arena: Array, run: Callable[[range], int], count: int) -> int:
+        """Take `count` steps; `run` takes some of them, and says how many went well.
+
+        Whether helpers help depends on how far apart the cores are and on what else they are
+        doing, which changes by the second. So a few steps are timed each way first.
+        """
+
+        def helped(steps: range) -> int:
+            return self.run(arena, partial(run, steps))
+
+        trial = count // 32
+        if trial < _SHORTEST_TRIAL:
+            return helped(range(count))
+        seconds = {}
+        for start, way in ((0, run), (trial, helped)):
+            began = time.perf_counter()
+            if (done := way(range(start, start + trial))) < trial:
+                return start + done
+            seconds[way] = time.perf_counter() - began
+        faster = helped if seconds[helped] < 0.9 * seconds[run] else run
+        return 2 * trial + faster(range(2 * trial, count))
 
     def _work_shift(self, arena: Array, shift: int) -> None:
         # The arena and the code stay alive through this frame, however late the helper leaves.
