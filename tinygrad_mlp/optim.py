@@ -219,7 +219,7 @@ class Adam(Optimizer):
                 grad = grad + decay * weight
             means, squares = state[f"mean.{k}"], state[f"square.{k}"]
             mean = _flushed(beta1 * means._value + (1 - beta1) * grad)
-            square = _flushed(beta2 * squares._value + (1 - beta2) * grad * grad)
+            square = np.maximum(beta2 * squares._value + (1 - beta2) * grad * grad, _tiny(weight))
             size, floor = sizes.astype(weight.dtype)[k], floors.astype(weight.dtype)[k]
             yield means, mean
             yield squares, square
@@ -288,7 +288,12 @@ def _flushed(average: Value) -> Value:
     The average of a dead unit's gradient decays into the subnormal numbers and stays there, and
     many processors are a hundred times slower on those.
     """
-    return average * (abs(average) >= (1e-35 if average.dtype.itemsize == 4 else 1e-300))
+    return average * (abs(average) >= _tiny(average))
+
+
+def _tiny(like: Value) -> float:
+    """A number that can be scaled by a learning rate before it turns subnormal."""
+    return 1e-32 if like.dtype.itemsize == 4 else 1e-300
 
 
 def _checked(name: str, value: Any, zero: bool = True) -> float:

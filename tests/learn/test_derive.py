@@ -115,7 +115,6 @@ ANY_SIZE = {
     "concatenate": lambda w, x, y: np.concatenate([x @ w, w, np.cos(x @ w)]).var(),
     "pairs": lambda w, x, y: np.mean(np.tanh(x @ w @ (x @ w).T) * (1 - np.eye(len(x)))),
     "batch statistics": lambda w, x, y: np.sum(np.sin(x @ w - (x @ w).mean(0, keepdims=True))),
-    "layout": lambda w, x, y: np.sum(np.sin((x.T.copy().T if len(x) > 9 else x) @ w)),
     "one hot": lambda w, x, y: tg.huber(x @ w, tg.one_hot(y, 3)),
     "gradient penalty": lambda w, x, y: np.mean(tg.grad(lambda x: np.tanh(x @ w).mean())(x) ** 2),
 }

@@ -18,7 +18,7 @@ from tinygrad_mlp.engine.dispatch import Array, NotRecordableError
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import recording, setting
 from tinygrad_mlp.engine.tensor import Tensor
-from tinygrad_mlp.engine.transforms import _connected_operands
+from tinygrad_mlp.engine.transforms import connected_operands
 from tinygrad_mlp.engine.trees import Tree, leaves, leaves_with_paths, map_leaves
 from tinygrad_mlp.nn.module import Module
 
@@ -167,7 +167,7 @@ def _gradients(
     """The gradient of each of `tensors`, given that of each output. No `.grad` is touched."""
     totals = {tensor: np.zeros(tensor.shape) for tensor in tensors}
     for out, seed in zip(outputs, seeds, strict=True):
-        for tensor, share in walk(out, seed, operands=_connected_operands if record else None):
+        for tensor, share in walk({out: seed}, operands=connected_operands if record else None):
             if tensor in totals:
                 totals[tensor] = totals[tensor] + share
     return list(totals.values())

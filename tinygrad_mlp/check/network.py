@@ -134,7 +134,7 @@ class Replay(Interpreter):
         root = self._tensors[self.network.root]
         self._planted = planted
         with setting(interpreter, self):
-            found = dict(walk(root, np.ones(root.shape, root.dtype), only))
+            found = dict(walk({root: np.ones(root.shape, root.dtype)}, only))
         return {
             k: np.asarray(found.get(self._leaves[k], np.zeros(self.point[k].shape)))
             for k in sorted(wanted)

@@ -48,7 +48,6 @@ class Tape(Interpreter):
     def __init__(self, point: Point) -> None:
         self.parameters = [Step(array.copy(), Site.here()) for array in point]
         self._by_identity = {id(step.out): step for step in self.parameters}
-        self._custom: list[Step] = []
 
     @property
     def steps(self) -> list[Step]:
@@ -64,7 +63,7 @@ class Tape(Interpreter):
             tensor.requires_grad = strict
         with setting(interpreter, self):
             result = function(tensors)
-        return self._maker(result._value) if isinstance(result, Tensor) else None
+        return self._by_identity.get(id(result._value)) if isinstance(result, Tensor) else None
 
     def loose_ends(self) -> list[Step]:
         """The floats that no later step uses."""
@@ -73,25 +72,12 @@ class Tape(Interpreter):
 
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
         out = super().forward(op, values, settings)
-        makers = [self._maker(value, maybe_view=not op.is_built_in) for value in values]
+        makers = [self._by_identity.get(id(value)) for value in values]
         if any(makers):
             out = np.array(out)  # the engine would copy a view, and we would lose track of it
             inputs = [maker or snapshot(x) for maker, x in zip(makers, values, strict=True)]
-            step = self._by_identity[id(out)] = Step(out, Site.here(), op, inputs, settings)
-            if not op.is_built_in:
-                self._custom.append(step)
+            self._by_identity[id(out)] = Step(out, Site.here(), op, inputs, settings)
         return out
-
-    def _maker(self, value: Value, maybe_view: bool = False) -> Step | None:
-        """The step that made `value`.
-
-        The engine shields itself from a user's own op: it passes in views, and copies the result.
-        Such a result we can only know again by its numbers.
-        """
-        if not isinstance(value, np.ndarray):
-            return None
-        step = self._by_identity.get(id(value.base if maybe_view else value))
-        return step or next((s for s in self._custom[::-1] if np.array_equal(s.out, value)), None)
 
 
 def evaluate(steps: Iterable[Step], known: Mapping[Step, Value]) -> dict[Step, Value]:

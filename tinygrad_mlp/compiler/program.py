@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array, Settings
-from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.engine.op import Op
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -31,7 +31,7 @@ class Var:
         if self.op is None:
             self.kind = "input" if self.constant is None else "constant"
         else:
-            self.kind = self.op.name if OPS.get(self.op.name) is self.op else "foreign"
+            self.kind = self.op.name if self.op.is_built_in else "foreign"
         self.sources = [arg for arg in self.args if isinstance(arg, Var)]
 
     @classmethod

@@ -102,15 +102,15 @@ class Tracing(Interpreter):
         if any(isinstance(value, NumpyLike) for value in settings.values()):
             _refuse(f"a Tensor passed to {op.name} by keyword", "Pass it by position")
         if not any(isinstance(value, Tracer) for value in values):
-            return op.forward(*values, **settings)
-        if OPS.get(op.name) is op:
+            return op.compute(values, settings)
+        if op.is_built_in:
             if op.name in _PRIMITIVES or isinstance(op.forward, np.ufunc):
                 return self.note(op, values, settings)
             return op.forward(*values, **settings)
         if isinstance(op.forward, np.ufunc) and op.forward not in IMPLEMENTATIONS:
             return self.note(op, values, settings)
         try:
-            return op.forward(*values, **settings)
+            return op.compute(values, settings)
         except Exception:  # a user's op may do anything with its arrays; then it is one step
             return self.note(op, values, settings)
 
@@ -127,10 +127,10 @@ class Tracing(Interpreter):
         example = np.asarray(self.example_of(op, examples, settings))
         step = Var(example.shape, example.dtype, op, tuple(map(_argument, values)), settings)
         self.steps.append(step)
-        return True if step.kind == "holds" else Tracer(self, step, example)
+        return np.True_ if step.kind == "holds" else Tracer(self, step, example)
 
     def example_of(self, op: Op, examples: Sequence[Value], settings: Settings) -> Value:
-        return op.forward(*examples, **settings)
+        return op.compute(examples, settings)
 
 
 class ShapeTracing(Tracing):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
@@ -11,56 +11,35 @@ import numpy as np
 from tinygrad_mlp.engine.dispatch import HAS_SHAPE, Value
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import interpreter
+from tinygrad_mlp.engine.patches import Patch, accumulate
 
 if TYPE_CHECKING:
     from tinygrad_mlp.engine.tensor import Tensor
 
 
-class Patch:
-    """A gradient that is zero outside a small part of its array, as that of `x[i]` is.
-
-    The walk saves patches up and assembles them in one go. Making a full array of each would
-    turn a loop over n rows into n * n work.
-    """
-
-    @staticmethod
-    def assemble(patches: Sequence[Patch]) -> Value:
-        """The sum of `patches`, as a full array."""
-        raise NotImplementedError
-
-
 def walk(
-    root: Tensor,
-    seed: Value,
+    seeds: dict[Tensor, Value],
     only: Container[Tensor] | None = None,
     operands: Callable[[Tensor, Node], tuple[Value, Sequence[Value]]] | None = None,
-    more_seeds: Iterable[tuple[Tensor, Value]] = (),
 ) -> Iterator[tuple[Tensor, Value]]:
-    """Yield each Tensor behind `root` with its complete gradient, given `seed` at the root.
+    """Given the gradients of some results, yield each Tensor behind them with its own.
 
     A Tensor's gradient is the sum of what all its consumers send it, so it must wait for them.
     Every consumer was made after the Tensor that it consumes: it is enough to take the newest
     Tensor each time.
 
     `only` limits the walk to those Tensors. `operands` can give the rules something other than
-    the recorded arrays: with Tensors in their place, the walk is itself recorded. `more_seeds`
-    are other results with their seeds, to share the one walk.
+    the recorded arrays: with Tensors in their place, the walk is itself recorded.
     """
     tool = interpreter.get()
-    waiting = [(root._serial, root)]
-    totals: dict[Tensor, Value] = {root: seed}
-    patches: dict[Tensor, list[Patch]] = {}
-    for tensor, grad in more_seeds:
-        totals[tensor] = grad
-        heappush(waiting, (tensor._serial, tensor))
+    totals = dict(seeds)
+    waiting = sorted([(-tensor._serial, tensor) for tensor in seeds])  # a heap, newest first
 
     while waiting:
         _, tensor = heappop(waiting)
         grad = totals.pop(tensor)
-        if patches and tensor in patches:
-            saved = patches.pop(tensor)
-            assembled = saved[0].assemble(saved)
-            grad = assembled if grad is None else grad + assembled
+        if isinstance(grad, Patch):
+            grad = grad.dense()
         yield tensor, grad
 
         node = tensor._node
@@ -75,23 +54,20 @@ def walk(
                 share = tool.backward(node, position, grad, out, values)
             else:
                 share = node.op.pull_back(position, grad, out, values, node.settings)
-
-            if isinstance(share, Patch):
-                patches.setdefault(source, []).append(share)
-                share = None
+            share = conform(share, node, position)
+            if source in totals:
+                totals[source] = accumulate(totals[source], share)
             else:
-                share = conform(share, node, position)
-            if source not in totals:
                 totals[source] = share
-                heappush(waiting, (source._serial, source))
-            elif share is not None:
-                totals[source] = share if totals[source] is None else totals[source] + share
+                heappush(waiting, (-source._serial, source))
 
 
 def conform(share: Value, node: Node, position: int) -> Value:
     """Give what a rule returned the shape and dtype of the input that it is for."""
     value = node.values[position]
     if not isinstance(share, HAS_SHAPE):
+        if isinstance(share, Patch):
+            return share
         if not isinstance(share, int | float | list):
             raise _bad_rule(node, position, f"{type(share).__name__}, not an array")
         share = np.asarray(share)

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from tinygrad_mlp.engine.dispatch import Settings, Value
     from tinygrad_mlp.engine.op import Op
 
-_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The folder of this package.
+LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -74,4 +75,4 @@ def user_frame() -> FrameType:
 
 @cache
 def _is_ours(file: str) -> bool:
-    return file.startswith(_LIBRARY)
+    return file.startswith(LIBRARY)

@@ -17,7 +17,7 @@ class Interpreter:
     """Runs forward functions and rules. A tool subclasses it to watch them, or to step in."""
 
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
-        return op.forward(*values, **settings)
+        return op.compute(values, settings)
 
     def backward(
         self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]

@@ -7,12 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import HAS_SHAPE, NotRecordableError, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Settings, Value
 from tinygrad_mlp.engine.graph import Node, user_frame
 from tinygrad_mlp.engine.mode import interpreter, recording
 from tinygrad_mlp.engine.snapshot import snapshot
 from tinygrad_mlp.engine.tensor import Tensor, wrap
-from tinygrad_mlp.engine.trees import map_leaves
 
 Rule: TypeAlias = Callable[..., Value]
 
@@ -32,15 +31,17 @@ class Op:
         self.name = name
         self.forward = forward
         self.rules = rules
-        self.is_built_in = False  # if so, trusted to change neither its arrays nor its settings
+        self.is_built_in = False
         self._ruled = [*rules, None].index(None)  # this many leading arguments all have rules
+
+    def compute(self, values: Sequence[Value], settings: Settings) -> Value:
+        """Apply the forward function."""
+        return self.forward(*values, **settings)
 
     def pull_back(
         self, position: int, grad: Value, out: Value, values: Sequence[Value], settings: Settings
     ) -> Value:
         """Apply the rule for the input at `position`."""
-        if not self.is_built_in:
-            grad, out, *values = map(_read_only, (grad, out, *values))
         return self.rules[position](grad, out, *values, **settings)  # type: ignore[misc]
 
     def __call__(self, *inputs: Any, **settings: Any) -> Any:
@@ -61,18 +62,13 @@ class Op:
                 given = np.asarray(given)
                 writable.append(position)
             values.append(given)
-        if any_tensor and not self.is_built_in:
-            values = [*map(_read_only, values)]
-            settings = map_leaves(_frozen, settings)
 
         # 2. Compute.
         tool = interpreter.get()
-        out = tool.forward(self, values, settings) if tool else self.forward(*values, **settings)
+        out = tool.forward(self, values, settings) if tool else self.compute(values, settings)
         if not any_tensor:
             return out
-        if not (self.is_built_in and isinstance(out, HAS_SHAPE)):
-            out = self._adopt(out)
-        elif writable and _may_be_view(out, values):
+        if writable and _may_be_view(out, values):
             out = snapshot(out)
 
         # 3. Record, keeping the values as they are now, whatever anyone writes in the meantime.
@@ -99,17 +95,6 @@ class Op:
             )
         return [k for k in wanted if self.rules[k] is not None and out.dtype.kind == "f"]
 
-    def _adopt(self, out: Any) -> Value:
-        """What a forward function returned, as an array that it cannot write to again."""
-        if isinstance(out, Tensor):
-            out._refuse_to_drop_gradient(
-                f"Using a Tensor from outside in the op {self.name}", "Pass it in by position"
-            )
-            out = out._value
-        if not isinstance(out, (*HAS_SHAPE, int, float, list)):
-            raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
-        return out if isinstance(out, NumpyLike) else np.array(out)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.is_built_in:
             return _built_in_op, (self.name,)
@@ -117,26 +102,6 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
-
-
-def define_op(name: str, forward: Callable[..., Value], *rules: Rule | None) -> Op:
-    """Make a differentiable function from a NumPy function and its derivative rules.
-
-    There is one rule per positional argument, or None where no gradient flows. A rule is called
-    as `rule(grad, out, *inputs, **settings)`, where `grad` is the gradient at the output and
-    `settings` are the keyword arguments of the call. It returns the gradient at its own input,
-    and may leave broadcasting for the engine to undo. A rule written in plain NumPy also works
-    on Tensors, which gives derivatives of every order. Neither function may write to its arrays.
-
-    >>> cube = tg.define_op("cube", lambda x: x**3, lambda grad, out, x: grad * 3 * x**2)
-    >>> tg.grad(tg.grad(cube))(2.0)
-    array(12.)
-    """
-    if not isinstance(name, str) or not callable(forward):
-        raise TypeError("define_op takes a name, a forward function, and a rule per argument.")
-    if not all(rule is None or callable(rule) for rule in rules):
-        raise TypeError(f"Each rule of {name} must be a function or None; pass them one by one.")
-    return Op(name, forward, rules)
 
 
 def built_in(op: Op) -> Op:
@@ -152,18 +117,3 @@ def _built_in_op(name: str) -> Op:
 
 def _may_be_view(out: Value, values: Sequence[Value]) -> bool:
     return isinstance(out, np.ndarray) and (out.base is not None or id(out) in map(id, values))
-
-
-def _frozen(setting: Any) -> Any:
-    if isinstance(setting, Tensor):
-        setting._refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
-        setting = setting._value
-    return _read_only(snapshot(setting))
-
-
-def _read_only(value: Value) -> Value:
-    """Other nodes share this array, so `grad *= 2` in a user's rule must fail, not reach them."""
-    if isinstance(value, np.ndarray) and value.flags.writeable:
-        value = value.view()
-        value.flags.writeable = False
-    return value

@@ -17,12 +17,12 @@ def snapshot(array: Value) -> Value:
     if not isinstance(array, np.ndarray):
         return array
     if array.nbytes <= _CHEAPER_TO_COPY or array.dtype.hasobject:
-        return array.copy()
+        return array.copy("K")
     # `w.T` is a new object each time, so an array is known by its owner and its first numbers.
     key = id(array if array.base is None else array.base), array.shape, array.flat[:8].tobytes()
     copy = _latest.get(key)
     if copy is None or not _same_bits(copy, array):
-        copy = _latest[key] = array.copy()
+        copy = _latest[key] = array.copy("K")
     return copy
 
 

@@ -15,8 +15,7 @@ from tinygrad_mlp.engine.dispatch import Array, NotRecordableError, NumpyLike, V
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import recording
 
-# Counting down puts the newest Tensor first in a heap, which is where the walk wants it.
-_serials = itertools.count(0, -1)
+_serials = itertools.count()
 _USER = object()
 
 
@@ -59,7 +58,7 @@ class Tensor(NumpyLike):
     _writer: object
     _grad: Value
     _requires_grad: bool
-    _serial: int
+    _serial: int  # a Tensor made later has a higher one
     name: str | None
 
     def __new__(
@@ -98,7 +97,7 @@ class Tensor(NumpyLike):
             )
         seed = np.ones(self.shape, self.dtype) if grad is None else self._like_self(grad, "grad")
         # The walk ends before any .grad changes, so an error in a rule leaves them all alone.
-        for leaf, total in [pair for pair in walk(self, seed) if pair[0]._node is None]:
+        for leaf, total in [pair for pair in walk({self: seed}) if pair[0]._node is None]:
             total = total if leaf._grad is None else leaf._grad + total
             leaf._grad = total.copy() if total.ndim else _copy(total)
 

@@ -133,11 +133,9 @@ class _Tape:
                 seed = seed if nested or not isinstance(seed, Tensor) else seed._value
                 roots[out] = roots[out] + seed if out in roots else seed
         totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
-        if roots:
-            operands = _connected_operands if self.nested else None
-            for tensor, total in walk(*roots.popitem(), self.between, operands, roots.items()):
-                if tensor in totals:
-                    totals[tensor] = total
+        for tensor, total in walk(roots, self.between, connected_operands if self.nested else None):
+            if tensor in totals:
+                totals[tensor] = total
         grads = [np.zeros(x.shape, x.dtype) if g is None else g for x, g in totals.items()]
         return [_as_output(g) if nested else _release(g) for g in grads]
 
@@ -168,25 +166,25 @@ def _survey(inputs: list[Tensor], outputs: list[Tensor]) -> tuple[set[Tensor], b
     """The Tensors on a path from `inputs` to `outputs`, and whether other weights feed in."""
     between = set(inputs)
     reaches_outside = any(x._node and x._node.wanted for x in inputs)
-    first_input = max((x._serial for x in inputs), default=0)
+    first_input = min((x._serial for x in inputs), default=0)
     sources: dict[Tensor, list[Tensor]] = {}
     unvisited = [out for out in outputs if out.requires_grad]
     while unvisited:
         tensor = unvisited.pop()
         if tensor in sources or tensor in between:
             continue
-        if tensor._node is None or tensor._serial > first_input:  # older than every input
+        if tensor._node is None or tensor._serial < first_input:  # older than every input
             reaches_outside = True
         else:
             sources[tensor] = [tensor._node.inputs[k] for k in tensor._node.wanted]
             unvisited += sources[tensor]
-    for tensor in sorted(sources, key=lambda tensor: -tensor._serial):
+    for tensor in sorted(sources, key=lambda tensor: tensor._serial):
         if not between.isdisjoint(sources[tensor]):
             between.add(tensor)
     return between, reaches_outside
 
 
-def _connected_operands(tensor: Tensor, node: Node) -> tuple[Value, Sequence[Value]]:
+def connected_operands(tensor: Tensor, node: Node) -> tuple[Value, Sequence[Value]]:
     """A node's output and inputs as Tensors, so that what its rules do to them is recorded."""
     values = list(node.values)
     for position in node.wanted:
@@ -203,8 +201,8 @@ def _select(
     fn: Callable[..., Any], argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[[Tree], Tree], Tree]:
     """`fn` as a function of the chosen arguments alone, and those arguments."""
-    single = np.ndim(argnums) == 0
-    asked = np.ravel(argnums).tolist()
+    single = isinstance(argnums, int | np.integer)
+    asked: Any = [argnums] if single else argnums
     positions = [k % len(args) for k in asked if -len(args) <= k < len(args)]
     if len(set(positions)) != len(asked):
         raise ValueError(

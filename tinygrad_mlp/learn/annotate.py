@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ import numpy as np
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.trace import Tracer, Tracing
 from tinygrad_mlp.engine.dispatch import Settings, Value
-from tinygrad_mlp.engine.graph import Node, Site
+from tinygrad_mlp.engine.graph import LIBRARY, Node, Site
 from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.op import OPS, Op
 from tinygrad_mlp.engine.transforms import value_and_grad
@@ -23,8 +22,7 @@ from tinygrad_mlp.learn.arguments import Arguments
 from tinygrad_mlp.learn.arrays import plain
 from tinygrad_mlp.learn.names import identifier, is_chosen, reachable
 
-_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_WELL_NAMED = (_LIBRARY + "ops", _LIBRARY + "nn")
+_WELL_NAMED = (LIBRARY + "ops", LIBRARY + "nn")
 
 
 @dataclass
@@ -100,7 +98,7 @@ class AnnotatedTracing(Tracing):
         self._in_forward = False
         for frame in self._frames:  # a finished frame still holds its last assignments
             self._read_names(frame)
-            if not frame.f_code.co_filename.startswith(_LIBRARY):
+            if not frame.f_code.co_filename.startswith(LIBRARY):
                 self._read_surroundings(frame)
         self._frames.clear()
         return result
@@ -124,7 +122,7 @@ class AnnotatedTracing(Tracing):
             for frame in reversed(list(self._running_frames())):
                 self._frames[frame] = None
                 self._read_names(frame)
-        return self._tracer(_original(out.symbol), out.example) if isinstance(out, Tracer) else out
+        return out
 
     def backward(
         self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
@@ -163,7 +161,7 @@ class AnnotatedTracing(Tracing):
                 yield from frames
                 return
             file = frame.f_code.co_filename
-            if not file.startswith(_LIBRARY) or file.startswith(_WELL_NAMED):
+            if not file.startswith(LIBRARY) or file.startswith(_WELL_NAMED):
                 frames.append(frame)
             frame = frame.f_back
 
@@ -172,7 +170,7 @@ class AnnotatedTracing(Tracing):
         for name, value in frame.f_locals.items():
             if not isinstance(tracer := plain(value), Tracer) or not is_chosen(name):
                 continue
-            if not code.co_filename.startswith(_LIBRARY):
+            if not code.co_filename.startswith(LIBRARY):
                 self.notes.names.setdefault(tracer.symbol, name)
             elif name not in code.co_varnames[: code.co_argcount]:
                 self.notes.hints[tracer.symbol] = name
@@ -186,12 +184,3 @@ class AnnotatedTracing(Tracing):
             outside |= {k: v for k, v in frame.f_locals.items() if k in code.co_freevars}
         self.outside |= outside
         self.surroundings += reachable({**outside, **frame.f_locals, "literals": code.co_consts})
-
-
-def _original(step: Var) -> Var:
-    """See through `x.T.copy().T`: code may change the layout of large batches only, for speed."""
-    source: Var = step.args[0]
-    if step.kind == "transpose" == source.kind:
-        axes = [source.settings["axes"][axis] for axis in step.settings["axes"]]
-        return source.sources[0] if axes == sorted(axes) else step
-    return source if step.kind == "copy" else step

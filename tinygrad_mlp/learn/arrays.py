@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.backward import Patch
 from tinygrad_mlp.engine.dispatch import Array, Value
+from tinygrad_mlp.engine.patches import Patch
 from tinygrad_mlp.engine.tensor import Tensor
 
 _MOST_NUMBERS = 6  # along each side of an array that is shown as numbers
@@ -16,7 +16,7 @@ _SHADES = 20
 
 def dense(share: Value) -> Value:
     """A rule's result as a full array, even if the rule returned a Patch."""
-    return share.assemble([share]) if isinstance(share, Patch) else share
+    return share.dense() if isinstance(share, Patch) else share
 
 
 def plain(value: Value) -> Value:

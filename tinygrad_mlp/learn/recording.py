@@ -77,7 +77,7 @@ class Recording(Interpreter):
 
         self._outer = interpreter.get() or Interpreter()
         with setting(interpreter, self):
-            for tensor, grad in walk(root, np.ones(root.shape, root.dtype)):
+            for tensor, grad in walk({root: np.ones(root.shape, root.dtype)}):
                 self.by_identity[id(tensor)].grad = np.asarray(grad)
 
     def backward(
@@ -165,4 +165,4 @@ def _results_behind(root: Tensor) -> list[Tensor]:
                 "with .detach()."
             )
         unvisited += [tensor._node.inputs[position] for position in tensor._node.wanted]
-    return sorted(results, key=lambda tensor: -tensor._serial)
+    return sorted(results, key=lambda tensor: tensor._serial)

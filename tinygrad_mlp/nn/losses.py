@@ -16,6 +16,7 @@ from tinygrad_mlp.ops.activations import as_float, sigmoid_op, softplus
 from tinygrad_mlp.ops.logic import holds
 from tinygrad_mlp.ops.reductions import mean
 from tinygrad_mlp.ops.softmax import (
+    by_columns,
     class_mask,
     cross_entropy,
     log_softmax,
@@ -162,7 +163,7 @@ def _class_targets(logits: Value, labels: Value) -> Value:
         )
     if labels.shape != shape:
         numbers = labels if labels.ndim < len(shape) else labels.reshape(shape[:-1])
-        return class_mask(numbers, shape[-1]).astype(logits.dtype)
+        return by_columns(class_mask(numbers, shape[-1])).astype(logits.dtype)
     rows = as_float(labels, logits.dtype)
     sums = rows.sum(axis=-1, keepdims=True)
     if not holds(np.all((rows >= 0) & (abs(sums - 1) <= _SUM_TOLERANCE))):

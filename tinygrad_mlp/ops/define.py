@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Settings, Value, implements
-from tinygrad_mlp.engine.op import Op, Rule, built_in, define_op
+from tinygrad_mlp.engine.op import Op, Rule, built_in
 
 
 def op(name: str, forward: Callable[..., Value], *rules: Rule | None) -> Op:
     """`define_op`, for an op that is part of the library."""
-    return built_in(define_op(name, forward, *rules))
+    return built_in(Op(name, forward, rules))
 
 
 def ufunc_op(ufunc: np.ufunc, *rules: Rule | None) -> Op:

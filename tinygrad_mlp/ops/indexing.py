@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_mlp.engine.backward import Patch
 from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
 from tinygrad_mlp.engine.op import Op, built_in
+from tinygrad_mlp.engine.patches import Patch
 from tinygrad_mlp.ops.define import JoiningOp
 from tinygrad_mlp.ops.shapes import along
 
@@ -195,4 +195,4 @@ def _diag(v: Value, k: int = 0) -> Value:
         raise ValueError(f"diag needs a vector or a matrix, not shape {v.shape}.")
     steps, side = np.arange(len(v)), len(v) + abs(k)
     places = (steps + max(-k, 0), steps + max(k, 0))
-    return _Picked.assemble([_Picked(v, (Slot.ARRAY, Slot.ARRAY), places, (side, side))])
+    return _Picked(v, (Slot.ARRAY, Slot.ARRAY), places, (side, side)).dense()

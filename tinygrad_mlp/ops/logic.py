@@ -21,7 +21,7 @@ for _ufunc in (
 
 # `if not holds(condition): raise ...` is a check on values that survives compilation: a traced
 # program tests the condition at every step, where a plain `if` would have no value to look at.
-holds = op("holds", bool, None)
+holds = op("holds", np.bool_, None)
 
 
 def _along_axis(function: Callable[..., Any]) -> None:

@@ -11,12 +11,20 @@ from tinygrad_mlp.ops.logic import holds
 from tinygrad_mlp.ops.reductions import Axis, line_up
 
 
+def by_columns(x: Value) -> Value:
+    """The same numbers. NumPy crosses many short rows several times faster in this layout."""
+    is_narrow = isinstance(x, np.ndarray) and x.ndim == 2 and len(x) >= 32 and x.shape[1] <= 16
+    return np.asfortranarray(x) if is_narrow else x
+
+
 def _softmax(x: Value, axis: Axis) -> Value:
-    weights = np.exp(x - x.max(axis=axis, keepdims=True))
-    return weights / weights.sum(axis=axis, keepdims=True)
+    x = by_columns(x)
+    exps = np.exp(x - x.max(axis=axis, keepdims=True))
+    return exps / exps.sum(axis=axis, keepdims=True)
 
 
 def _log_softmax(x: Value, axis: Axis) -> Value:
+    x = by_columns(x)
     shifted = x - x.max(axis=axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 
@@ -31,7 +39,7 @@ def _logsumexp(x: Value, axis: Axis, keepdims: bool) -> Value:
 
 def surprise(log_probabilities: Value, targets: Value) -> Value:
     """The cross-entropy of each row. A class with target 0 adds nothing, even at log 0."""
-    return -(targets * np.where(targets == 0, 0, log_probabilities)).sum(axis=-1)
+    return -(targets * np.where(targets != 0, log_probabilities, 0)).sum(axis=-1)
 
 
 softmax_op = op(
@@ -51,21 +59,12 @@ logsumexp_op = op(
 )
 
 
-def _by_columns(x: Value) -> Value:
-    """The same numbers. NumPy crosses many short rows several times faster in this layout."""
-    return x.T.copy().T if x.ndim == 2 and len(x) >= 64 and x.shape[1] <= 16 else x
-
-
-def _cross_entropy(logits: Value, targets: Value) -> Value:
-    return surprise(_log_softmax(_by_columns(logits), -1), _by_columns(targets))
-
-
-def _cross_entropy_rule(grad: Value, out: Value, logits: Value, targets: Value) -> Value:
-    """The textbook's Y - T. It holds because each row of targets sums to one."""
-    return grad[..., None] * (softmax_op(_by_columns(logits), axis=-1) - _by_columns(targets))
-
-
-cross_entropy = op("cross_entropy", _cross_entropy, _cross_entropy_rule)
+# The textbook's Y - T. It holds because each row of targets sums to one.
+cross_entropy = op(
+    "cross_entropy",
+    lambda logits, targets: surprise(_log_softmax(logits, -1), targets),
+    lambda grad, out, logits, targets: grad[..., None] * (softmax_op(logits, axis=-1) - targets),
+)
 
 
 def softmax(x: Any, axis: Axis = -1) -> Any:

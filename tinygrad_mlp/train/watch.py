@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, Array
-from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.optim import Optimizer
@@ -88,7 +88,7 @@ class Watch:
             return thing.func, thing.args, thing.keywords
         elif isinstance(thing, MethodType):
             return thing.__func__, thing.__self__
-        elif isinstance(thing, Op) and OPS.get(thing.name) is thing:
+        elif isinstance(thing, Op) and thing.is_built_in:
             return ()
         elif isinstance(thing, FunctionType | type):
             self.is_pure &= _package(thing) == _LIBRARY

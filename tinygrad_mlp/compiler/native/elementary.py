@@ -91,7 +91,7 @@ def _rounded(x: Vector, factor: float, bias: int) -> tuple[Vector, Vector]:
 
 
 def _split(x: Vector, bias: int) -> tuple[Vector, Vector]:
-    """n + bias as `_rounded` gives it, and the small `rest` for which exp(x) = 2**n * (1 + rest)."""
+    """n + bias, in low bits, and the small `rest` for which exp(x) = 2**n * (1 + rest)."""
     n, biased = _rounded(x, 1 / math.log(2), bias)
     high, low = _ln2(x)
     r = n.times_plus(-low, n.times_plus(-high, x))

@@ -78,4 +78,5 @@ def _loops(task: Task, plan: Plan, target: Target, pieces: int) -> Iterator[Call
 def _runs(length: int, pieces: int) -> list[range]:
     """Up to `pieces` ranges that cover `length`, all alike but for the last."""
     size = -(-length // (pieces * _GRAIN)) * _GRAIN
-    return [range(*pair) for pair in pairwise([*range(0, length, size), length])]
+    # A last range of one would lose its axis, and with it the order in which sums are taken.
+    return [range(*pair) for pair in pairwise([*range(0, max(length - 1, 1), size), length])]
