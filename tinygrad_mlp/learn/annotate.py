@@ -122,7 +122,7 @@ class AnnotatedTracing(Tracing):
             for frame in reversed(list(self._running_frames())):
                 self._frames[frame] = None
                 self._read_names(frame)
-        return out
+        return self._tracer(out.symbol, out.example) if isinstance(out, Tracer) else out
 
     def backward(
         self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
