@@ -18,6 +18,7 @@ import numpy as np
 import tinygrad_mlp as tg
 from tinygrad_mlp.ops.logic import holds
 from tinygrad_mlp.ops.normal import normal_cdf
+from tinygrad_mlp.ops.products import affine
 
 ANY, POSITIVE, SMALL = (-2.0, 2.0), (0.5, 2.5), (-0.9, 0.9)
 
@@ -264,6 +265,12 @@ _ROWS = {
         *each(np.matmul, [(2, 1, 2, 3), (2, 3, 1)], [(0, 2), (2, 3)], [(2, 0), (0, 3)]),
         case(lambda x: x @ x, (3, 3)),
     ],
+    "affine": each(
+        affine,
+        *([(2, 3), (3, 4), (4,)], [(3,), (3, 2), (2,)], [(2, 2, 3), (3, 2), (2,)]),
+        [(0, 2), (2, 3), (3,)],
+        oracle=lambda x, w, b: np.einsum("...i,ij->...j", x, w) + b,
+    ),
     "dot": [
         *each(np.dot, [(2, 3), (3, 2)], [(3,), (3,)], [(), (3,)], [(2, 2, 3), (3,)]),
         *each(lambda x, y: x.dot(y), [(2, 2, 3), (2, 3, 2)], [(3,), (2, 3, 2)], [(0,), (0,)]),

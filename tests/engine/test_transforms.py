@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_mlp as tg
+from tinygrad_mlp.engine import transforms
 
 X = np.array([0.5, -1.0, 2.0])
 Pair = namedtuple("Pair", ["left", "right"])
@@ -77,6 +78,24 @@ def test_outputs_that_repeat_or_depend_on_each_other():
 
     assert tg.vjp(fn, 2.0)[1]([1, 10, 100, 1000, 5]) == (12 + 40 + 100 + 4000,)
     assert tg.jvp(fn, (2.0,), (1.0,))[1] == tg.jacobian(fn)(2.0) == [12, 4, 1, 4, 0]
+
+
+def test_a_tall_jacobian_takes_a_walk_per_input_and_nests(monkeypatch):
+    times, walks = np.linspace(0, 1, 5000).reshape(50, 100), []
+    walk = transforms.walk
+    monkeypatch.setattr(transforms, "walk", lambda *args: walks.append(1) or walk(*args))
+
+    def curve(p, scale):
+        return {"y": scale * np.exp(p[0] * times) + p[1], "unused": np.ones(2)}
+
+    p, grown = np.array([0.5, 2.0]), np.exp(0.5 * times)
+    blocks = tg.jacobian(curve, (0, 1))(p, 3.0)
+    assert len(walks) == 4
+    np.testing.assert_allclose(blocks["y"][0], np.stack([3 * times * grown, grown**0], axis=-1))
+    np.testing.assert_allclose(blocks["y"][1], grown, strict=True)
+    np.testing.assert_array_equal(blocks["unused"][0], np.zeros((2, 2)), strict=True)
+    slope = tg.grad(lambda scale: tg.jacobian(curve)(p, scale)["y"].sum())(3.0)
+    assert slope == pytest.approx(np.sum(times * grown))
 
 
 def test_a_jacobian_is_shaped_output_then_input():

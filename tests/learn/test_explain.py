@@ -104,13 +104,12 @@ def test_names_come_from_tensors_variables_containers_and_models():
 
     model, params = tg.MLP([2, 2], seed=0), {"scale": leaf(2.0)}
     logits = model(inner(leaf([1.0, 2.0], "given")))
-    assert formulas(tg.explain(np.sum(logits * params["scale"])))[:7] == [
+    assert formulas(tg.explain(np.sum(logits * params["scale"])))[:6] == [
         "tanh1 = np.tanh(given)",
         "x = given + tanh1",
         "tanh2 = np.tanh(x)",
         "x_2 = x + tanh2",
-        "matmul1 = x_2 @ model.layers.0.weight",
-        "logits = matmul1 + model.layers.0.bias",
+        "logits = x_2 @ model.layers.0.weight + model.layers.0.bias",
         "multiply1 = logits * params['scale']",
     ]
 

@@ -15,7 +15,7 @@ from tinygrad_mlp.engine.dispatch import Array, NotRecordableError, NumpyLike, V
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import recording
 
-_serials = itertools.count()
+serials = itertools.count()
 _USER = object()
 
 
@@ -24,7 +24,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Tensor, Value], Tensor]:
 
     def operator(self: Tensor, other: Value) -> Tensor:
         result: Tensor = ufunc(self, other)
-        if self._node is not None or not self._requires_grad:
+        if self._node is not None or not self._requires_grad or isinstance(self, Argument):
             return result
         if recording.get():
             raise NotRecordableError(
@@ -212,7 +212,7 @@ class Tensor(NumpyLike):
 
     def __deepcopy__(self, memo: object = None) -> Tensor:
         """A leaf's copy is a new leaf. Any other copy stays in the graph, as `t.copy()` does."""
-        if self._node is not None:
+        if self._node is not None or isinstance(self, Argument):
             return self.copy()  # type: ignore[no-any-return]
         leaf = Tensor.__new__(type(self), self._value, self._requires_grad, name=self.name)
         leaf.grad = self._grad
@@ -241,13 +241,19 @@ class Tensor(NumpyLike):
             )
 
 
+class Argument(Tensor):
+    """The leaf that a transform passes to a function. It is a variable there, not a weight."""
+
+    __slots__ = ()
+
+
 def wrap(value: Value, node: Node | None = None, cls: type[Tensor] = Tensor) -> Tensor:
     """A Tensor around `value` itself, which nobody may write to afterwards."""
     tensor = object.__new__(cls)
     tensor._value = value
     tensor._node = node
     tensor._requires_grad = node is not None
-    tensor._serial = next(_serials)
+    tensor._serial = next(serials)
     tensor._writer = tensor._grad = tensor.name = None
     return tensor
 

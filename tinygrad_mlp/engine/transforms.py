@@ -7,6 +7,7 @@ an enclosing transform, or with respect to a model's weights) it is a Tensor, an
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,8 +15,8 @@ import numpy as np
 from tinygrad_mlp.engine.backward import walk
 from tinygrad_mlp.engine.dispatch import NumpyLike, Value, as_value
 from tinygrad_mlp.engine.graph import Node
-from tinygrad_mlp.engine.mode import recording, setting
-from tinygrad_mlp.engine.tensor import Tensor, wrap
+from tinygrad_mlp.engine.mode import recording
+from tinygrad_mlp.engine.tensor import Argument, Tensor, serials, wrap
 from tinygrad_mlp.engine.trees import Tree, leaves, leaves_like, map_leaves, rebuild
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -93,7 +94,8 @@ def jacobian(fn: Callable[..., Tree], argnums: Argnums = 0) -> Callable[..., Tre
 
     def differentiated(*args: Any, **kwargs: Any) -> Tree:
         tape = _Tape(*_select(fn, argnums, args, kwargs))
-        return rebuild(tape.result, [_blocks(tape, k) for k in range(len(tape.outputs))])
+        blocks = _by_columns(tape) if _is_tall(tape) else _by_rows(tape)
+        return rebuild(tape.result, [rebuild(tape.argument, row) for row in blocks])
 
     return differentiated
 
@@ -112,41 +114,48 @@ class _Tape:
     """One recorded call of a function of one tree."""
 
     def __init__(self, fn: Callable[[Tree], Tree], argument: Tree) -> None:
-        outer_recording = recording.get()
-        with setting(recording, True):
+        began = next(serials)
+        outer_recording, token = recording.get(), recording.set(True)
+        try:
             self.argument = map_leaves(_fresh_input, argument)
             self.result = map_leaves(_as_output, fn(self.argument))
+        finally:
+            recording.reset(token)
         self.inputs: list[Tensor] = leaves(self.argument)
         self.outputs: list[Tensor] = leaves(self.result)
-        self.between, reaches_outside = _survey(self.inputs, self.outputs)
-        self.nested = outer_recording and reaches_outside
+        self.recorded, strangers = _survey(self.inputs, self.outputs, began)
+        # Other Tensors that need gradients may feed in. The walk must not stray toward them.
+        reaches_back = any(x._node for x in self.inputs)
+        self.between = (
+            _downstream(self.inputs, self.recorded) if strangers or reaches_back else None
+        )
+        # They are still being differentiated, unless they were an inner transform's arguments.
+        is_live = [not isinstance(t, Argument) or t._serial < began for t in strangers]
+        self.nested = outer_recording and (reaches_back or any(is_live))
 
     def value(self) -> Tree:
         return self.result if self.nested else map_leaves(_release, self.result)
 
     def pull(self, seeds: dict[int, Value]) -> list[Value]:
         """The gradient of each input, given the gradients of some outputs."""
-        nested = self.nested or any(_is_live(seed) for seed in seeds.values())
+        nested = self.nested or any(map(_is_live, seeds.values()))
         roots: dict[Tensor, Value] = {}
         for k, seed in seeds.items():
-            if (out := self.outputs[k]) in self.between:
-                seed = seed if nested or not isinstance(seed, Tensor) else seed._value
-                roots[out] = roots[out] + seed if out in roots else seed
+            out = self.outputs[k]
+            seed = seed._value if isinstance(seed, Tensor) and not nested else seed
+            roots[out] = roots[out] + seed if out in roots else seed
         totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
         for tensor, total in walk(roots, self.between, connected_operands if self.nested else None):
             if tensor in totals:
                 totals[tensor] = total
-        grads = [np.zeros(x.shape, x.dtype) if g is None else g for x, g in totals.items()]
-        return [_as_output(g) if nested else _release(g) for g in grads]
+        finish = _as_output if nested else _release
+        return [finish(np.zeros(x.shape, x.dtype) if g is None else g) for x, g in totals.items()]
 
 
 def _fresh_input(leaf: Any) -> Tensor:
     # A new Tensor even for a Tensor: otherwise an inner gradient could not tell its own
     # argument from an outer variable that happens to be the same object.
-    fresh: Tensor = (leaf if _is_live(leaf) else Tensor(leaf, requires_grad=True)).copy()
-    if fresh._node and not _is_live(leaf):
-        fresh._node.wanted = ()  # nothing lies beyond it
-    return fresh
+    return leaf.copy() if _is_live(leaf) else Argument(leaf, requires_grad=True)
 
 
 def _is_live(value: Any) -> bool:
@@ -162,26 +171,31 @@ def _release(value: Value) -> Value:
     return value if isinstance(value, NumpyLike) else np.array(value)
 
 
-def _survey(inputs: list[Tensor], outputs: list[Tensor]) -> tuple[set[Tensor], bool]:
-    """The Tensors on a path from `inputs` to `outputs`, and whether other weights feed in."""
-    between = set(inputs)
-    reaches_outside = any(x._node and x._node.wanted for x in inputs)
-    first_input = min((x._serial for x in inputs), default=0)
-    sources: dict[Tensor, list[Tensor]] = {}
-    unvisited = [out for out in outputs if out.requires_grad]
-    while unvisited:
-        tensor = unvisited.pop()
-        if tensor in sources or tensor in between:
-            continue
-        if tensor._node is None or tensor._serial < first_input:  # older than every input
-            reaches_outside = True
-        else:
-            sources[tensor] = [tensor._node.inputs[k] for k in tensor._node.wanted]
-            unvisited += sources[tensor]
-    for tensor in sorted(sources, key=lambda tensor: tensor._serial):
-        if not between.isdisjoint(sources[tensor]):
-            between.add(tensor)
-    return between, reaches_outside
+def _survey(
+    inputs: list[Tensor], outputs: list[Tensor], began: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """What `outputs` need besides `inputs`: results made since `began`, and any other Tensors."""
+    seen, recorded, strangers = set(inputs), [], []
+    unvisited = [out for out in outputs if out._requires_grad]
+    for tensor in unvisited:
+        if tensor not in seen:
+            seen.add(tensor)
+            if (node := tensor._node) is None or tensor._serial < began:
+                strangers.append(tensor)
+            else:
+                recorded.append(tensor)
+                unvisited += map(node.inputs.__getitem__, node.wanted)
+    return recorded, strangers
+
+
+def _downstream(inputs: list[Tensor], recorded: list[Tensor]) -> set[Tensor]:
+    """`inputs`, and those of `recorded` that depend on them."""
+    found = set(inputs)
+    for tensor in sorted(recorded, key=attrgetter("_serial")):
+        node = tensor._node
+        if node and not found.isdisjoint(map(node.inputs.__getitem__, node.wanted)):
+            found.add(tensor)
+    return found
 
 
 def connected_operands(tensor: Tensor, node: Node) -> tuple[Value, Sequence[Value]]:
@@ -228,17 +242,42 @@ def _matching(outputs: Tree, tree: Tree) -> list[Value]:
     return seeds
 
 
-def _blocks(tape: _Tape, k: int) -> Tree:
-    """The Jacobian of output `k`, from one backward walk for each of its elements."""
-    out = tape.outputs[k]
-    rows = [
-        tape.pull({k: np.eye(1, out.size, element, out.dtype).reshape(out.shape)})
-        for element in range(out.size)
+def _by_rows(tape: _Tape) -> list[list[Value]]:
+    """The Jacobian of each output by each input, from a backward walk per output element."""
+    blocks = []
+    for k, out in enumerate(tape.outputs):
+        rows = [tape.pull({k: _unit(out._value, element)}) for element in range(out.size)]
+        blocks.append(
+            [_stacked([row[j] for row in rows], out, x) for j, x in enumerate(tape.inputs)]
+        )
+    return blocks
+
+
+def _unit(like: Value, element: int) -> Value:
+    unit = np.zeros(like.shape, like.dtype)
+    unit.flat[element] = 1
+    return unit
+
+
+def _stacked(rows: list[Value], out: Tensor, x: Tensor) -> Value:
+    is_plain = not any(isinstance(row, NumpyLike) for row in rows)
+    return (np.array(rows, x.dtype) if is_plain else np.stack(rows)).reshape(out.shape + x.shape)
+
+
+def _is_tall(tape: _Tape) -> bool:
+    """Whether going by columns takes fewer walks. A user's rule may not work on Tensors."""
+    rows, columns = (sum(t.size for t in tensors) for tensors in (tape.outputs, tape.inputs))
+    return rows > 2 * columns + 4 and all(t._node and t._node.op.is_built_in for t in tape.recorded)
+
+
+def _by_columns(tape: _Tape) -> list[list[Value]]:
+    """The same as `_by_rows`, as the transposed Jacobian of the backward pass; compare `jvp`."""
+    anywhere = [np.ones(out.shape, out.dtype) for out in tape.outputs]
+    transposed = _by_rows(_Tape(lambda seeds: tape.pull(dict(enumerate(seeds))), anywhere))
+    return [
+        [
+            np.moveaxis(column[k], range(x.ndim), range(-x.ndim, 0)).astype(x.dtype)
+            for column, x in zip(transposed, tape.inputs, strict=True)
+        ]
+        for k in range(len(tape.outputs))
     ]
-    blocks = [
-        np.stack([row[j] for row in rows]).reshape(out.shape + x.shape)
-        if rows
-        else np.zeros(out.shape + x.shape, x.dtype)
-        for j, x in enumerate(tape.inputs)
-    ]
-    return rebuild(tape.argument, blocks)

@@ -5,11 +5,12 @@ from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
+_CONTAINERS = (dict, list, tuple)
 
 
 def leaves_with_paths(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf, with the keys and indices that lead to it."""
-    if isinstance(tree, dict | list | tuple):
+    if isinstance(tree, _CONTAINERS):
         for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves_with_paths(branch, (*path, key))
     elif tree is not None:
@@ -17,17 +18,19 @@ def leaves_with_paths(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]
 
 
 def leaves(tree: Tree) -> list[Any]:
-    return [leaf for _, leaf in leaves_with_paths(tree)]
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     """A tree of the same structure, with `function` applied to each leaf."""
+    if not isinstance(tree, _CONTAINERS):
+        return None if tree is None else function(tree)
     if isinstance(tree, dict):
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
-    if isinstance(tree, list | tuple):
-        branches = [map_leaves(function, branch) for branch in tree]
-        return getattr(tree, "_make", type(tree))(branches)  # a namedtuple has _make
-    return None if tree is None else function(tree)
+    branches = [map_leaves(function, branch) for branch in tree]
+    return getattr(tree, "_make", type(tree))(branches)  # a namedtuple has _make
 
 
 def rebuild(tree: Tree, new_leaves: Iterable[Any]) -> Tree:
@@ -38,7 +41,7 @@ def rebuild(tree: Tree, new_leaves: Iterable[Any]) -> Tree:
 
 def leaves_like(model: Tree, tree: Tree, role: str) -> list[Any]:
     """What `tree` holds at the place of each of `model`'s leaves."""
-    if not isinstance(model, dict | list | tuple):
+    if not isinstance(model, _CONTAINERS):
         return [] if model is None else [tree]
     keys = model.keys() if isinstance(model, dict) else range(len(model))
     if isinstance(model, dict):

@@ -81,6 +81,9 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     match step.kind:
         case "negative":
             return _negated(step.args[0], args[0])
+        case "affine":
+            product = _binary(*_OPERATORS["matmul"], args[0], args[1])
+            return _binary(*_OPERATORS["add"], product, args[2])
         case "power":
             return Code(f"{subject}**{args[1].at_least(Binding.SIGN)}", Binding.POWER)
         case "index":

@@ -12,8 +12,7 @@ from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.ops.activations import ACTIVATIONS, as_float, gelu, leaky_relu, relu, silu
-from tinygrad_mlp.ops.elementwise import add
-from tinygrad_mlp.ops.products import matmul
+from tinygrad_mlp.ops.products import affine, matmul
 
 Activation: TypeAlias = str | Callable[[Any], Any] | None
 
@@ -47,9 +46,8 @@ class Dense(Module):
         self.bias = _weight(np.zeros(outputs), dtype) if bias else None
 
     def forward(self, x: Any) -> Any:
-        z = matmul(_input_for(self.weight, x, self), self.weight)
-        if self.bias is not None:
-            z = add(z, self.bias)
+        x = _input_for(self.weight, x, self)
+        z = matmul(x, self.weight) if self.bias is None else affine(x, self.weight, self.bias)
         return z if self.activation is None else self.activation(z)
 
     def describe(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import Value, as_value, implements
-from tinygrad_mlp.ops.define import ufunc_op
+from tinygrad_mlp.ops.define import op, ufunc_op
 
 
 def _matmul_left_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
@@ -27,6 +27,15 @@ def _matmul_right_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
 
 
 matmul = ufunc_op(np.matmul, _matmul_left_rule, _matmul_right_rule)
+
+# `x @ w + b` as one op, since on a small network recording a node costs as much as computing it.
+affine = op(
+    "affine",
+    lambda x, w, b: x @ w + b,
+    lambda grad, out, x, w, b: _matmul_left_rule(grad, out, x, w),
+    lambda grad, out, x, w, b: _matmul_right_rule(grad, out, x, w),
+    lambda grad, out, x, w, b: grad,
+)
 
 
 @implements(np.dot)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value, implements
+from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Value, as_value, implements
 from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.ops.define import op
 
@@ -34,7 +34,11 @@ def _count(x: Value, axis: Axis) -> int:
 
 
 def _sum_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> Value:
-    return np.broadcast_to(line_up(grad, x, axis, keepdims), x.shape)
+    grad = line_up(grad, x, axis, keepdims)
+    # For a small array, filling is several times quicker than broadcasting.
+    if isinstance(grad, NumpyLike) or x.size > 4096:
+        return np.broadcast_to(grad, x.shape)
+    return np.full(x.shape, grad)
 
 
 def _mean(x: Value, axis: Axis, keepdims: bool) -> Value:
