@@ -251,3 +251,21 @@ def test_a_file_of_format_1_still_opens_and_resumes():
     train(model, optimizer, 2, np.array(known["x"]), known["y"])
     # One layer's weights are float32, and each step rounds them.
     assert_allclose(model.predict_raw(known["x"]), known["outputs_after_two_steps"], atol=1e-6)
+
+
+def test_arrays_that_lie_column_by_column_keep_their_values(path):
+    class ByColumns(tg.Optimizer):
+        def initial_state(self):
+            yield "last", np.zeros((4, 3))
+
+        def updates(self, grads, rate):
+            yield self.state["last"], np.asfortranarray(grads[0])
+            yield self.params[0], np.asfortranarray(self.params[0].data - rate * grads[0])
+
+    model, other = tg.Dense(4, 3, seed=0), tg.Dense(4, 3, seed=1)
+    optimizer, resumed = (ByColumns(layer.parameters(), 0.1) for layer in (model, other))
+    train(model, optimizer, 1)
+    save(model, path, optimizer)
+    load(path, other, resumed)
+    assert_same_tensors(model, other)
+    assert_array_equal(resumed.state["last"].numpy(), optimizer.state["last"].numpy())

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tinygrad_mlp.engine.dispatch import Array
 
 Record: TypeAlias = dict[str, Any]  # a JSON object
@@ -23,7 +25,9 @@ def write(path: str | PathLike[str], description: Record, arrays: Arrays) -> Non
     from safetensors.numpy import save
 
     text = json.dumps({"version": VERSION, **description}, default=lambda number: number.item())
-    content = save(arrays, {_METADATA_KEY: text})
+    # safetensors copies memory as it lies, which would scramble a transposed array.
+    row_by_row = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    content = save(row_by_row, {_METADATA_KEY: text})
 
     target = Path(path).resolve()  # write through a link, rather than over it
     if not target.parent.is_dir():
