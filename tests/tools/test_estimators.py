@@ -248,3 +248,42 @@ def test_without_scikit_learn_the_import_says_what_to_install():
     script = "import sys; sys.modules['sklearn'] = None; import tinygrad_mlp.estimators"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert 'pip install ".[sklearn]"' in run.stderr
+
+
+def test_class_weights_for_labels_that_look_like_numbers():
+    def chances(labels, class_weight):
+        classifier = MLPClassifier(class_weight=class_weight, max_iter=5, random_state=0)
+        return classifier.fit(X, labels).predict_proba(X)
+
+    expected = chances(NUMBERS, {1: 9})
+    assert_array_equal(chances(NUMBERS.astype(str), {"1": 9}), expected)
+    assert_array_equal(chances(NUMBERS, {0: 1, 1: 9, 2: 1, 3: 5}), expected)
+
+
+@pytest.mark.parametrize(
+    ("class_weight", "y", "message"),
+    [
+        ({"setsoa": 2}, NAMES, r"class_weight names \['setsoa'\]"),
+        ({"setosa": -1}, NAMES, "class_weight must be finite and not negative"),
+        (None, np.eye(3)[NUMBERS] + 1, "must hold 0 and 1"),
+        (None, np.eye(3)[NUMBERS] * 2 - 1, "must hold 0 and 1"),
+    ],
+)
+def test_wrong_class_weights_and_label_tables_are_named(class_weight, y, message):
+    with pytest.raises(ValueError, match=message):
+        MLPClassifier(class_weight=class_weight).fit(X, y)
+
+
+@pytest.mark.parametrize("estimator", [MLPClassifier, MLPRegressor])
+def test_dropout_is_on_in_every_fit_and_off_between_them(estimator):
+    fitted = estimator(dropout=0.5, max_iter=2, warm_start=True, random_state=0).fit(X, NUMBERS)
+    assert_allclose(fitted.model_(X).numpy(), fitted.model_.predict_raw(X))
+    masks_drawn = fitted.model_[1].counter.item()
+    assert fitted.fit(X, NUMBERS).model_[1].counter.item() == masks_drawn + 2
+
+
+def test_a_loss_curve_that_was_handed_out_stays_as_it_was():
+    regressor = MLPRegressor().partial_fit(X, TARGETS)
+    earlier = regressor.loss_curve_
+    regressor.partial_fit(X, TARGETS)
+    assert (len(earlier), len(regressor.loss_curve_)) == (1, 2)

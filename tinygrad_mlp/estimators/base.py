@@ -189,8 +189,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             min_delta=self.tol,
             sample_weight=problem.weights,
         )
-        self.model_: Sequential = self._predictor(self._network)
-        self.loss_curve_ += self.history_.loss
+        self.model_: Sequential = self._predictor(self._network).eval()
+        self.loss_curve_ = self.loss_curve_ + self.history_.loss  # the caller may hold the old one
         self.loss_, self.n_iter_ = self.loss_curve_[-1], len(self.history_.loss)
         self.validation_scores_ = self.history_.curves.get(f"val_{problem.metric}")
 
@@ -206,4 +206,4 @@ def _new_network(
         if isinstance(layer, Dense) and layer.bias is not None:
             limit = abs(layer.weight.numpy()).max()
             layer.bias.data = rng.uniform(-limit, limit, layer.bias.shape)
-    return network
+    return network.eval()  # `fit` turns dropout on for as long as it trains

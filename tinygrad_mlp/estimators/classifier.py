@@ -99,15 +99,30 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         if is_multilabel:
             if self.class_weight is not None:
                 raise ValueError("class_weight needs one label per row. Use sample_weight.")
+            if strangers := sorted(set(np.unique(y).tolist()) - {0, 1}):
+                raise ValueError(f"A y of several columns must hold 0 and 1, not {strangers}.")
             loss = self.loss if callable(self.loss) else sigmoid_cross_entropy
             return Problem(y > 0, weights, len(self.classes_), loss, "binary_accuracy")
 
         positions = np.searchsorted(self.classes_, y)
         if self.class_weight is not None:
-            per_row = compute_class_weight(self.class_weight, classes=self.classes_, y=y)[positions]
+            per_row = self._weights_of_classes(y)[positions]
             weights = per_row if weights is None else per_row * weights
         loss = self.loss if callable(self.loss) else softmax_cross_entropy
         return Problem(positions, weights, len(self.classes_), loss, "accuracy")
+
+    def _weights_of_classes(self, y: Array) -> Array:
+        if not isinstance(self.class_weight, dict):
+            return np.asarray(compute_class_weight("balanced", classes=self.classes_, y=y))
+        # compute_class_weight would take the label "1" for the number 1, and not find it.
+        given, known = self.class_weight, self.classes_.tolist()
+        # A spare label is a slip, unless no class lacks a weight: a fold may miss a rare class.
+        if (spare := given.keys() - set(known)) and set(known) - given.keys():
+            raise ValueError(f"class_weight names {list(spare)}, but the classes are {known}.")
+        weights = np.array([given.get(label, 1) for label in known], float)
+        if not np.all(np.isfinite(weights) & (weights >= 0)):
+            raise ValueError(f"class_weight must be finite and not negative, but is {given}.")
+        return weights
 
     def _settle_classes(self, y: Array, declared: Any, is_multilabel: bool, is_new: bool) -> None:
         """Fix the classes on the first call, and hold every later call to them."""
