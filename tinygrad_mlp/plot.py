@@ -15,11 +15,10 @@ from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.nn.data import as_numbers, require_finite
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.ops.softmax import softmax
+from tinygrad_mlp.train.history import History
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from tinygrad_mlp.train.history import History
 
 __all__ = ["curves", "decision_boundary", "gradient_sizes"]
 
@@ -36,6 +35,11 @@ def curves(history: History, metric: str = "loss", *, ax: Axes | None = None) ->
     >>> tg.plot.curves(history).get_ylabel()
     'loss'
     """
+    if not isinstance(history, History):
+        raise TypeError(
+            "curves takes the History that fit returns, or an estimator's history_, "
+            f"not a {type(history).__name__}."
+        )
     metric = metric.removeprefix("val_")
     keys = {"training": metric, "validation": f"val_{metric}"}
     lines = {label: history.curves[key] for label, key in keys.items() if history.curves.get(key)}
@@ -136,18 +140,20 @@ def gradient_sizes(model: Module, *, label: str | None = None, ax: Axes | None =
     """
     layers: dict[str, list[Array]] = {}
     for name, weight in model.named_parameters().items():
-        if weight.grad is not None:
-            layer = name.removesuffix(".weight").removesuffix(".bias").replace("layers.", "")
-            layers.setdefault(layer, []).append(weight.grad.ravel())
-    if not layers:
+        layer = name.removesuffix(".weight").removesuffix(".bias").replace("layers.", "")
+        grads = layers.setdefault(layer, [])  # a frozen layer keeps its place, so models line up
+        if weight.requires_grad and weight.grad is not None:
+            grads.append(weight.grad.ravel())
+    has_gradient = np.array([bool(grads) for grads in layers.values()])
+    if not has_gradient.any():
         raise ValueError("No weight has a gradient. Call loss(model(x), y).backward() first.")
-    sizes = np.array([_root_mean_square(np.concatenate(grads)) for grads in layers.values()])
+    sizes = np.array([_root_mean_square(grads) if grads else np.nan for grads in layers.values()])
     drawable = np.isfinite(sizes) & (sizes > 0)
 
     ax = _axes(ax)
     ax.set(xlabel="layer", ylabel="gradient (root mean square)", yscale="log")
     (line,) = ax.plot(np.where(drawable, sizes, np.nan), "o-", markersize=4, label=label)
-    for place in np.flatnonzero(~drawable).tolist():
+    for place in np.flatnonzero(has_gradient & ~drawable).tolist():
         ax.text(
             place, 0.02 if sizes[place] == 0 else 0.94, f"{sizes[place]:g}", ha="center",
             color=line.get_color(), transform=ax.get_xaxis_transform(),
@@ -218,8 +224,9 @@ def _draw_regions(ax: Axes, across: Array, up: Array, chances: Array, colours: A
             ax.contour(across, up, lead, levels=[0], colors="0.25", linewidths=0.8)
 
 
-def _root_mean_square(values: Array) -> float:
+def _root_mean_square(grads: list[Array]) -> float:
     """With `hypot`, since the gradients worth looking at are those whose squares overflow."""
+    values = np.concatenate(grads)
     return float(np.hypot.reduce(values / np.sqrt(values.size), dtype=np.float64, initial=0))
 
 

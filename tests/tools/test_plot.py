@@ -99,10 +99,26 @@ def test_gradient_sizes_by_layer(ax):
     for layer, grads in zip(model, [(1, 7), (0, 0), (1e200, 1e200), (np.nan, 1)], strict=False):
         layer.weight.grad, layer.bias.grad = [[grads[0]]], [grads[1]]
     assert plot.gradient_sizes(model, label="mine", ax=ax) is ax
-    assert_allclose(ax.lines[0].get_ydata(), [5, np.nan, 1e200, np.nan])
+    assert_allclose(ax.lines[0].get_ydata(), [5, np.nan, 1e200, np.nan, np.nan])
     assert [(t.get_position()[0], t.get_text()) for t in ax.texts] == [(1, "0"), (3, "nan")]
-    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["0", "1", "2", "3"]
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["0", "1", "2", "3", "4"]
     assert legend(ax) == ["mine"]
+
+
+def test_a_frozen_layer_leaves_a_gap_and_the_others_stay_in_place(ax):
+    model = tg.MLP([2, 4, 4, 2], seed=0)
+    tg.softmax_cross_entropy(model(X), Y).backward()
+    plot.gradient_sizes(model, ax=ax)
+    model[0].requires_grad_(False)
+    plot.gradient_sizes(model, ax=ax)
+    whole, frozen = (line.get_ydata() for line in ax.lines)
+    assert_array_equal(frozen, [np.nan, *whole[1:]])
+    assert not ax.texts
+
+
+def test_curves_of_something_else_say_where_the_history_is():
+    with pytest.raises(TypeError, match="history_, not a list"):
+        plot.curves([0.5, 0.4])
 
 
 def test_a_shallower_model_does_not_crop_a_deeper_one(ax):
