@@ -287,3 +287,10 @@ def test_a_loss_curve_that_was_handed_out_stays_as_it_was():
     earlier = regressor.loss_curve_
     regressor.partial_fit(X, TARGETS)
     assert (len(earlier), len(regressor.loss_curve_)) == (1, 2)
+
+
+def test_divergence_is_explained_in_the_estimators_own_terms():
+    regressor = MLPRegressor(learning_rate_init=1e30, random_state=0)
+    with pytest.raises(tg.DivergenceError, match=r"epoch 3\..*learning_rate_init"):
+        regressor.fit(X, NUMBERS)
+    assert not hasattr(regressor, "model_")

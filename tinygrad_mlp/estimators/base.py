@@ -21,6 +21,7 @@ from tinygrad_mlp.nn.layers import MLP, Activation, Dense, Sequential
 from tinygrad_mlp.ops.activations import ACTIVATIONS
 from tinygrad_mlp.optim import AdamW
 from tinygrad_mlp.train.fit import fit
+from tinygrad_mlp.train.loop import DivergenceError
 from tinygrad_mlp.train.step import BACKENDS, Loss
 
 _FLOATS = [np.float64, np.float32]  # float32 stays as it is; anything else becomes float64
@@ -142,8 +143,13 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         before = dict(vars(self))
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self.__dict__ = before
+            if isinstance(error, DivergenceError):  # `fit` advises on things that are hidden here
+                error.args = (
+                    f"Training diverged in epoch {len(error.history.loss) + 1}. Scale the inputs, "
+                    "or lower learning_rate_init. The estimator is as it was before this call.",
+                )
             raise
 
     def _architecture(self) -> tuple[list[int], Activation, float]:
