@@ -139,3 +139,11 @@ def test_it_is_off_afterwards_and_in_other_threads():
         thread.start()
         thread.join()
     assert results == [np.inf]
+
+
+def test_the_remedy_keeps_to_the_point():
+    plain = str(anomaly_of(lambda x: np.log(x), [0.0]))
+    assert "np.where" not in plain
+    assert "empty batch" in str(anomaly_of(np.mean, []))
+    guarded = str(anomaly_of(lambda x: np.where(x > 0, np.exp(x), 0), [1000.0]))
+    assert "exp overflows" in guarded

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,8 @@ from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.learn import DeriveError
 
 DECAY = 0.25
+CONFIG = ModuleType("config")
+CONFIG.decay = 0.25
 
 
 def network(params, x, labels):
@@ -363,3 +367,82 @@ def test_a_deep_network_from_a_loop():
     backprop = tg.derive(loss, layers, batch(4)[0])
     assert max(map(len, backprop.source.splitlines())) <= 100
     assert_like_eager(backprop, loss, layers, batch(9)[0])
+
+
+def test_a_captured_model_is_written_once_and_adds_no_zeros():
+    model = tg.MLP([2, 4, 3], seed=0)
+    source = tg.derive(lambda x: np.sum(model(x) ** 2), batch(5)[0]).source
+    assert source.count("np.array(") == 2 and "@ model_layers_0_weight.T" in source
+    assert "+ 0.0" not in source
+
+
+def decay():
+    return DECAY * CONFIG.decay
+
+
+class Penalty:
+    power = 2
+
+    def __init__(self):
+        self.settings = SimpleNamespace(scales={"w": [np.ones(3)]})
+
+    @property
+    def rate(self):
+        return decay()
+
+    def of(self, w):
+        return self.rate * np.sum(self.settings.scales["w"][0] * w**self.power)
+
+
+@pytest.mark.parametrize("form", [lambda p: p.of, lambda p: partial(Penalty.of, p)])
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda p, patch: patch.setitem(globals(), "DECAY", 0.5), "DECAY"),
+        (lambda p, patch: patch.setattr(CONFIG, "decay", 0.5), "CONFIG.decay"),
+        (lambda p, patch: patch.setattr(Penalty, "power", 4), "Penalty.power"),
+        (lambda p, patch: patch.setitem(globals(), "decay", lambda: 3), "decay"),
+        (lambda p, patch: p.settings.scales["w"][0].fill(2), "settings.scales['w'][0]"),
+        (lambda p, patch: p.settings.scales.clear(), "settings.scales['w']"),
+    ],
+)
+def test_a_call_after_a_captured_value_has_changed_raises(form, change, name, monkeypatch):
+    penalty = Penalty()
+    backprop = tg.derive(form(penalty), np.zeros(3))
+    np.testing.assert_equal(backprop(np.ones(3))[1], 0.125)
+    change(penalty, monkeypatch)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{re.escape(name)}.*derive again"):
+            backprop(np.ones(3))
+
+
+def test_a_captured_model_may_not_train_but_may_get_gradients():
+    model, x = tg.MLP([2, 4, 3], seed=0), batch(5)[0]
+    backprop = tg.derive(lambda x: np.sum(model(x) ** 2), x)
+    before = backprop(x)
+    model(x).sum().backward()
+    np.testing.assert_equal(backprop(x), before)
+    tg.SGD(model.parameters(), lr=0.1).step()
+    with pytest.raises(ValueError, match=r"model\.layers"):
+        backprop(x)
+
+
+def test_a_change_that_does_not_matter_is_let_through():
+    state = SimpleNamespace(scale=2.0, epoch=0)
+    backprop = tg.derive(lambda w: state.scale * w.sum(), np.ones(2))
+    state.epoch += 1
+    np.testing.assert_equal(backprop(np.ones(2))[1], 2)
+
+
+def test_an_example_of_zeros_or_ones_does_not_hide_a_wrong_trace():
+    def typed(w, scale):
+        return w.sum() * (scale if isinstance(scale, float) else 1)
+
+    def aliased(w, x):
+        alias = x
+        alias *= 2
+        return np.sum(x @ w)
+
+    for fn, example in [(typed, 1.0), (aliased, np.zeros((4, 2)))]:
+        with pytest.raises(DeriveError, match="does not reproduce"):
+            tg.derive(fn, weights(), example)

@@ -131,7 +131,8 @@ class AnnotatedTracing(Tracing):
             self._rule_site = node.site
             # Constants are traced too, so that `1 / n` and `w.T` stay formulas.
             grad = self._traced(grad)
-            if node.op.is_built_in and isinstance(node.op.forward, np.ufunc):
+            is_ufunc = node.op.is_built_in and isinstance(node.op.forward, np.ufunc)
+            if is_ufunc or node.op is OPS["affine"]:
                 values = [self._traced(v) if isinstance(v, np.ndarray) else v for v in values]
             if isinstance(out, Tracer):
                 self.notes.gradients.append((grad.symbol, out.symbol))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.backward import conform
 from tinygrad_mlp.engine.dispatch import Array, Settings, Value
-from tinygrad_mlp.engine.graph import Node, Site
+from tinygrad_mlp.engine.graph import LIBRARY, Node, Site
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
 from tinygrad_mlp.engine.op import OPS, Op
 from tinygrad_mlp.learn.arrays import dense, plain
@@ -31,6 +32,7 @@ _REMEDIES = {
     "tg.softmax, tg.logsumexp, tg.sigmoid or tg.softplus, which do not overflow.",
 }
 _OVERFLOW = "The numbers grew too large. Lower the learning rate, or scale the inputs."
+_EMPTY = "There is nothing to average. Look for an empty batch, or a mask that selects nothing."
 _OWN_OP = "Look at what this op's definition does with these values."
 _INHERITED = (
     "It was not finite on arrival. Look for missing values in the data, or for weights that an "
@@ -85,11 +87,11 @@ class _Detector(Interpreter):
         site = Site.here()
         if any(self._first_bad(value) is not None for value in values):
             remedy = _INHERITED
-        elif "where(" in site.text:
-            remedy = f"This may be the unused branch of the np.where on that line. {_UNUSED_BRANCH}"
+        elif any(np.size(value) == 0 for value in values):
+            remedy = _EMPTY
         else:
             remedy = _remedy(op)
-            if op.name in _REMEDIES:
+            if op.name in _REMEDIES and _where_is_at_hand():
                 remedy += f" Discarding the result afterwards is no cure. {_UNUSED_BRANCH}"
         what = f"{op.name} gave {_element(out, place)} in the forward pass"
         raise _error(what, op, site, "forward", self._inputs(op, values, out, place), remedy)
@@ -167,6 +169,15 @@ class _Detector(Interpreter):
 
 def _is_elementwise(op: Op) -> bool:
     return op is OPS["where"] or (isinstance(op.forward, np.ufunc) and not op.forward.signature)
+
+
+def _where_is_at_hand() -> bool:
+    """Whether the user's function, or the one that called it, may be about to use np.where."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(LIBRARY):
+        frame = frame.f_back
+    frames = [frame, frame.f_back] if frame else []
+    return any(caller and "where" in caller.f_code.co_names for caller in frames)
 
 
 def _remedy(op: Op) -> str:

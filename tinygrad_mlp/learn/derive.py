@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,21 +15,26 @@ from tinygrad_mlp.learn.annotate import AnnotatedTracing
 from tinygrad_mlp.learn.arguments import Arguments, DeriveError
 from tinygrad_mlp.learn.arrays import plain
 from tinygrad_mlp.learn.batch import find_batch
+from tinygrad_mlp.learn.captures import Captures
 from tinygrad_mlp.learn.source import Writer
 
 _REPEATS = 8  # two draws of a small random mask are too often the same
 
 
 class Backprop:
-    """Derived code. `source` is its text; a call runs that text and gives `(value, gradient)`."""
+    """Derived code. `source` is its text; a call runs that text and gives `(value, gradient)`.
 
-    def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name
+    The text cannot see the values that were copied into it change, so a call looks at them first.
+    """
+
+    def __init__(self, source: str, name: str, captures: Captures) -> None:
+        self.source, self.name, self._captures = source, name, captures
         module: dict[str, Any] = {}
         exec(compile(source, f"<{name}>", "exec"), module)
         self._function: Callable[..., tuple[Any, Tree]] = module[name]
 
     def __call__(self, *args: Tree) -> tuple[Any, Tree]:
+        self._captures.require_unchanged()
         return self._function(*map_leaves(_as_numpy, args))
 
     def __repr__(self) -> str:
@@ -58,18 +63,20 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
 
     def written() -> Backprop:
         writer = Writer(fn, arguments, trace, batch)
-        return Backprop(writer.source, writer.name)
+        return Backprop(writer.source, writer.name, Captures(fn, arguments, trace))
 
     backprop = written()
     if batch and batch.least == 1:
         one_row = arguments.resized(batch.members, 1)
-        if not _agrees(backprop, one_row, _eager(fn, one_row.holding(one_row.arrays), argnums)):
+        row = one_row.holding(one_row.arrays)
+        if not _agrees(backprop, row, _eager(fn, row, argnums)):
             has_one_row = len(arguments.arrays[min(batch.members)]) == 1
             batch = None if has_one_row else replace(batch, least=2)
             backprop = written()
-    if not _agrees(backprop, arguments, expected):
+    cases = [(args, expected), *_other_cases(fn, backprop, args, argnums)]
+    if not all(_agrees(backprop, *case) for case in cases):
         raise DeriveError(
-            "The derived code does not reproduce the function on these arguments. The function "
+            "The derived code does not reproduce the function on or near these arguments. It "
             "may change from call to call, or treat traced arrays differently from real ones."
         )
     return backprop
@@ -109,10 +116,36 @@ def _eager(fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums) -> 
         return value_and_grad(fn, argnums)(*copies)
 
 
-def _agrees(backprop: Backprop, arguments: Arguments, expected: Tree) -> bool:
+def _other_cases(
+    fn: Callable[..., Any], backprop: Backprop, args: tuple[Tree, ...], argnums: Argnums
+) -> Iterator[tuple[tuple[Tree, ...], Tree]]:
+    """Other values for each argument, and eager's result. Zeros and ones hide too much."""
+    rng = np.random.default_rng(0)
+
+    def moved(leaf: Any) -> Any:
+        if type(leaf) is float:
+            return leaf + rng.uniform(0.05, 0.1)
+        array = np.asarray(plain(leaf))
+        if array.dtype.kind != "f":
+            return leaf
+        return array + rng.uniform(0.05, 0.1, array.shape).astype(array.dtype)
+
+    for position, arg in enumerate(args):
+        others = (*args[:position], map_leaves(moved, arg), *args[position + 1 :])
+        try:
+            expected = _eager(fn, others, argnums)
+            with np.errstate(all="ignore"):
+                backprop(*others)
+        except Exception:  # out of the function's domain, or refused by a check: no evidence
+            continue
+        if all(np.isfinite(array).all() for array in leaves(expected)):
+            yield others, expected
+
+
+def _agrees(backprop: Backprop, args: tuple[Tree, ...], expected: Tree) -> bool:
     try:
         with np.errstate(all="ignore"):
-            results = backprop(*arguments.holding(arguments.arrays))
+            results = backprop(*args)
     except (ValueError, IndexError):
         return False
     wanted = leaves(expected)

@@ -57,6 +57,8 @@ class Tidier(Simplifier):
             return self._scaled(step, first, last) or self._scaled(step, last, first)
         if any(source.dtype != step.dtype for source in step.sources):
             return None
+        if step.kind == "add" and scalar_of(last) == 0 and isinstance(first, Var):
+            return first if first.shape == step.shape else None
         if step.kind == "divide" and _is_share(first) and isinstance(last, Var):
             top, bottom = first.args
             return self.apply("divide", step, self.apply("divide", step, top, last), bottom)
