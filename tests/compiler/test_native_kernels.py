@@ -140,7 +140,7 @@ def everything_built_in(loss, optimizer, activation):
 def test_compiles_for_other_processors(target):
     import llvmlite.binding as llvm
 
-    from tinygrad_mlp.compiler.native.backend import Assembly
+    from tinygrad_mlp.compiler.native.assembly import Assembly
 
     program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")
     module = llvm.parse_assembly(Assembly([program], state, target).module.text)

@@ -35,8 +35,7 @@ def _refuse(what: str, remedy: str) -> NoReturn:
     site = Site.here()
     raise TraceError(
         f"Cannot trace {what} at {site}:\n    {site.text}\n"
-        f"A traced program would freeze what it saw the first time. {remedy}, "
-        'or run this code as it is, with backend="eager".'
+        f"A traced program would freeze what it saw the first time. {remedy}."
     )
 
 

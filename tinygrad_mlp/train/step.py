@@ -105,8 +105,12 @@ class Step:
             loss = self(*tracers[len(state) :])
             return [*(_as(tensor._value, tracer.dtype) for tensor, tracer in state), loss]
 
-        with self._leaving_no_mark():
-            return tracing.run(step, [*(tensor._value for tensor in self.tensors), *batch])
+        try:
+            with self._leaving_no_mark():
+                return tracing.run(step, [*(tensor._value for tensor in self.tensors), *batch])
+        except TraceError as error:
+            error.args = (f'{error} Or run the code as it is, with backend="eager".',)
+            raise
 
     def raise_failed_check(self, batch: Sequence[Array]) -> NoReturn:
         """Compiled code can only say that a check failed. Run eagerly, the check says why."""

@@ -1,10 +1,15 @@
 """The native back end: LLVM IR, written as text and compiled by llvmlite.
 
-backend.py    which steps are ours, and how a plan becomes functions
 lowering.py   rewrites that leave fewer kinds of step
-loops.py      fused elementwise work and reductions, from primitives.py and elementary.py
-matmul.py     matrix products in register tiles; transpose.py, copies across the grain
+planning.py   which steps are ours, and how their arrays lie
+kernels.py    the calls that carry out a task, to kernels from:
+  loops.py      fused elementwise work and reductions, of primitives.py and elementary.py
+  matmul.py     matrix products in register tiles
+  transpose.py  copies across the grain
+assembly.py   functions that make those calls in turn
+team.py       sharing large kernels among cores
 batches.py    the loop over batches, so that many steps are one call
+backend.py    all of that, loaded and ready to call
 ir.py         functions, loops and vectors as Python objects
 target.py     the processor, and the call to LLVM
 """

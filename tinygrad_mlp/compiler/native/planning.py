@@ -1,0 +1,84 @@
+"""Which steps get kernels of ours, and how their arrays should lie."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view, row_wise
+from tinygrad_mlp.compiler.memory import Plan
+from tinygrad_mlp.compiler.native import primitives
+from tinygrad_mlp.compiler.native.loops import LONG_STEPS
+from tinygrad_mlp.compiler.native.target import MOST_CORES, Target
+from tinygrad_mlp.compiler.native.transpose import crosses
+from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.compiler.tasks import schedule
+
+_SMALL_PRODUCT = 1 << 21  # multiplications
+_NARROW = 16  # columns
+
+
+class Planner:
+    """Plans some lowered programs. `is_whole` says that NumPy has no part in any of them.
+
+    BLAS's threads and ours would compete for the cores. So programs either keep all their
+    products, or hand BLAS all but the small ones and run on one core themselves.
+    """
+
+    def __init__(self, programs: Sequence[Program], target: Target) -> None:
+        self._target = target
+        self._largest = _largest_product(target)
+        self.is_whole = all(is_view(s) or self.is_native(s) for p in programs for s in p.steps)
+        if not self.is_whole:
+            self._largest = _SMALL_PRODUCT
+
+    def plan(self, program: Program, state: int, start: int) -> Plan:
+        """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
+        rows = row_wise(program, program.inputs[state:])
+        narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
+        choices = [Arrangement(program, some, self._in_vectors) for some in (set(), narrow, rows)]
+        layouts = min(choices, key=self._cycles)
+        return Plan(layouts, schedule(layouts, partial(_fuses, layouts=layouts)), state, start)
+
+    def is_native(self, step: Var) -> bool:
+        return self._in_vectors(step) or (step.kind == "holds" and primitives.fits_in_vectors(step))
+
+    def _in_vectors(self, step: Var) -> bool:
+        if step.kind != "matmul" or step.dtype.kind != "f" or not primitives.fits_in_vectors(step):
+            return primitives.is_supported(step)
+        a, b = step.args
+        is_matrix = a.ndim == b.ndim == 2 and min(step.shape) > 1
+        return bool(is_matrix and step.size * a.shape[1] <= self._largest)
+
+    def _cycles(self, layouts: Arrangement) -> float:
+        """A rough estimate, good only for comparing two arrangements of one program."""
+        total = 0.0
+        for step in layouts.program.steps:
+            if is_view(step) or not self._in_vectors(step):
+                continue
+            whole = step.args[0] if step.kind in primitives.COMBINERS else step
+            if (axis := fastest_axis(layouts[whole].strides)) is None:
+                continue
+            lanes = self._target.vector_bytes // max(4, whole.dtype.itemsize)
+            runs = whole.size // whole.shape[axis]
+            vectors = runs * -(-whole.shape[axis] // lanes)
+            if step.kind == "matmul":
+                total += vectors * step.args[0].shape[1] / 2
+            elif whole is not step and axis in step.settings["axis"]:
+                total += vectors + 4 * step.size
+            elif step.kind in LONG_STEPS:  # a short run is over before its steps can overlap
+                total += 14 * vectors + 30 * runs * (whole.shape[axis] < 4 * lanes)
+            else:
+                total += vectors * (3 if step.kind == "copy" else 0.7)
+        return total
+
+
+def _largest_product(target: Target) -> int:
+    if not target.triple.startswith("x86"):  # BLAS may have matrix units there
+        return _SMALL_PRODUCT
+    return 1 << 31 if target.cores < MOST_CORES else 1 << 26  # and here, more cores than we use
+
+
+def _fuses(step: Var, layouts: Arrangement) -> bool:
+    if step.kind != "copy" or step.dtype.itemsize < 4:
+        return primitives.is_supported(step)
+    is_transposing = crosses(layouts[step.args[0]].strides, layouts[step].strides)
+    return primitives.is_supported(step) and not is_transposing
