@@ -185,3 +185,38 @@ def test_what_cannot_be_checked():
         tg.gradcheck(np.square, X, order=3)
     with pytest.raises(TypeError, match="params must be"):
         tg.gradcheck(np.square, X, params=[X])
+
+
+def test_the_weights_of_a_model_that_is_the_function_or_an_argument_are_checked():
+    double = tg.define_op("double", lambda w: 2 * w, lambda grad, out, w: grad)
+
+    class Doubled(tg.Dense):
+        def forward(self, x):
+            return x @ double(self.weight)
+
+    model = Doubled(4, 3)
+    for report in (tg.gradcheck(model, X), tg.gradcheck(lambda net, x: net(x), model, X)):
+        assert "argument 1 of double" in report.findings[0].message
+
+
+def test_an_empty_result_is_a_weak_pass():
+    assert "weak" in tg.gradcheck(np.tanh, np.zeros((0, 2))).notes[0]
+
+
+def test_inside_detect_anomaly_only_the_given_inputs_can_be_an_anomaly():
+    with tg.detect_anomaly():
+        assert tg.gradcheck(np.log, np.array([1e-9, 1.0]))
+        with pytest.raises(FloatingPointError, match="log gave NaN"):
+            tg.gradcheck(np.log, np.array([-1.0]))
+
+
+@pytest.mark.parametrize("labels", [LABELS.astype(float), np.eye(3)[LABELS]])
+def test_labels_that_cannot_move_do_not_keep_the_check_at_a_kink(labels):
+    def check(slope):
+        ramp = tg.define_op(
+            "ramp", lambda x: np.maximum(x, 0), lambda g, out, x: g * slope * (x > 0)
+        )
+        return tg.gradcheck(lambda x, t: tg.softmax_cross_entropy(ramp(x), t), 0 * X[:, :3], labels)
+
+    assert check(1).rows[0].error < 1e-6
+    assert "argument 1 of ramp" in check(2).findings[0].message

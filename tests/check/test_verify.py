@@ -367,3 +367,125 @@ def test_a_weak_pass_says_so(params, x, y, words):
 def test_it_works_inside_no_grad():
     with tg.no_grad():
         assert kinds(tg.verify(loss, without_derivative, PARAMS, X, Y)) == ["missing_derivative"]
+
+
+class Caching:
+    """The backward pass reads what the forward pass left behind."""
+
+    def __init__(self, slope):
+        self.slope = slope
+
+    def forward(self, p, x, y):
+        self.a = np.tanh(x @ p["w1"] + p["b1"])
+        self.error = self.a @ p["w2"] + p["b2"] - y
+        return np.sum(self.error**2) / 2
+
+    def backward(self, p, x, y):
+        d1, d2 = self.error @ p["w2"].T * self.slope(self.a), self.error
+        return {"w1": x.T @ d1, "b1": d1.sum(0), "w2": self.a.T @ d2, "b2": d2.sum(0)}
+
+    def step(self, p, x, y):
+        for name, grad in self.backward(p, x, y).items():
+            p[name] -= 0.1 * grad
+
+
+@pytest.mark.parametrize(
+    ("slope", "expected"), [(lambda a: 1 - a**2, []), (lambda a: 1, ["missing_derivative"])]
+)
+def test_a_backward_pass_may_read_the_forward_pass_cache(slope, expected):
+    net = Caching(slope)
+    for check, claim in [(tg.verify, net.backward), (tg.verify_update, net.step)]:
+        assert [f.kind for f in check(net.forward, claim, PARAMS, X, Y).findings] == expected
+
+
+@pytest.mark.parametrize("scale", [0, 1e-5])
+def test_weights_so_small_that_tanh_is_a_straight_line_make_a_weak_pass(scale):
+    report = tg.verify(loss, without_derivative, {k: scale * w for k, w in PARAMS.items()}, X, Y)
+    assert any("weak: the slope of tanh" in note for note in report.notes)
+
+
+def test_a_loop_that_keeps_only_the_last_sample():
+    (finding,) = tg.verify(loss, lambda p, x, y: gradient(p, x[-1:], y[-1:]), PARAMS, X, Y).findings
+    assert finding.kind == "not_accumulated" and "last of the 9 samples" in finding.message
+
+
+def test_gradients_in_the_wrong_order():
+    def backwards(p, x, y):
+        return dict(zip(p, reversed(gradient(p, x, y).values()), strict=True))
+
+    (finding,) = tg.verify(loss, backwards, PARAMS, X, Y).findings
+    assert finding.kind == "shape" and "b2's stands in the place of w1's" in finding.message
+    opposite = tg.verify(lambda p: p[0] - p[1], lambda p: [-1.0, 1.0], [2.0, 3.0])
+    assert opposite.findings[0].kind == "sign"
+
+
+@pytest.mark.parametrize("kept", [0.5, 0.8])
+def test_dropout_that_is_not_rescaled_on_the_way_back(kept):
+    mask = np.random.default_rng(0).random((9, 5)) < kept
+
+    def dropped(p, x, y):
+        return loss(p, x, y, lambda z: np.tanh(z) * mask / kept)
+
+    def unscaled(p, x, y):
+        a = np.tanh(x @ p["w1"] + p["b1"])
+        d2 = a * mask / kept @ p["w2"] + p["b2"] - y
+        d1 = d2 @ p["w2"].T * mask * (1 - a**2)
+        return {"w1": x.T @ d1, "b1": d1.sum(0), "w2": (a * mask / kept).T @ d2, "b2": d2.sum(0)}
+
+    (finding,) = tg.verify(dropped, unscaled, PARAMS, X, Y).findings
+    assert finding.kind == "scale" and f"{kept} times" in finding.message
+    assert "dropout" in finding.message and "square" not in finding.message
+
+
+def test_a_model_as_params_is_told_what_to_pass():
+    with pytest.raises(ValueError, match=r"model\.parameters\(\)"):
+        tg.verify(loss, gradient, tg.MLP([4, 3], seed=0), X, Y)
+
+
+def test_a_function_that_is_no_network_has_no_layers_and_names_stay_on_their_line():
+    name = "a\n\x1b[31m"
+    report = tg.verify(lambda p: p[name] ** 3, lambda p: {name: p[name] ** 2}, {name: 2.0})
+    assert report.findings[0].parameter == name
+    assert "layer" not in str(report) and repr(report).isprintable()
+
+
+def test_verify_inside_detect_anomaly():
+    with tg.detect_anomaly():
+        report = tg.verify(
+            lambda w: np.sum(1 / (1 + np.exp(-w))), np.zeros_like, np.full(2, -800.0)
+        )
+    assert report.ok
+
+
+@pytest.mark.parametrize("digits", [1, 2, 4, 6, 8])
+def test_a_rounded_loss_is_no_fault_of_the_gradient(digits):
+    try:
+        assert tg.verify(lambda *args: round(float(loss(*args)), digits), gradient, PARAMS, X, Y)
+    except ValueError as error:
+        assert "rounded" in str(error)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_may_load_the_weights_into_the_original_arrays(dtype):
+    own = np.array([0.0, 1.0, -2.0], dtype)  # with a kink, so that the check moves
+
+    def loaded(w):
+        own[...] = w
+        return own
+
+    assert tg.verify(lambda w: np.abs(loaded(w)).sum(), lambda w: np.sign(loaded(w)), own)
+    np.testing.assert_equal(own, [0, 1, -2])
+
+
+def test_a_step_on_the_model_itself_is_refused_and_undone():
+    model = tg.MLP([4, 3], seed=0)
+    optimizer, before = tg.SGD(model.parameters(), lr=0.1), model.state_dict()
+
+    def step(p):
+        optimizer.zero_grad()
+        tg.mse(model(X), Y).backward()
+        optimizer.step()
+
+    with pytest.raises(ValueError, match="changed the original weights"):
+        tg.verify_update(lambda p: tg.mse(X @ p[0] + p[1], Y), step, model.parameters())
+    np.testing.assert_equal(model.state_dict(), before)

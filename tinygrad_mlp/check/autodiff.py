@@ -1,7 +1,7 @@
 """Checking autodiff itself against finite differences, and finding the op that is to blame."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from tinygrad_mlp.check.truth import rounding_rtol
 from tinygrad_mlp.engine.backward import walk
 from tinygrad_mlp.engine.dispatch import Array, NotRecordableError
 from tinygrad_mlp.engine.graph import Node
-from tinygrad_mlp.engine.mode import recording, setting
+from tinygrad_mlp.engine.mode import interpreter, recording, setting
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.transforms import connected_operands
 from tinygrad_mlp.engine.trees import Tree, leaves, leaves_with_paths, map_leaves
@@ -39,8 +39,9 @@ def gradcheck(fn: Callable[..., Tree], *args: Tree, params: Any = (), order: int
     """Check the derivatives that autodiff gives for `fn(*args)` against finite differences.
 
     Every float in `args` is checked, and so is each Tensor in `params` that needs a gradient:
-    a model, or the weights that `fn` closes over. With `order=2`, second derivatives are checked
-    too. The work is done in float64, and the weights are left as they were.
+    a model, or the weights that `fn` closes over. A model that is `fn` itself or one of `args`
+    need not be named again. With `order=2`, second derivatives are checked too. The work is done
+    in float64, and the weights are left as they were.
 
     >>> cube = tg.define_op("cube", lambda x: x**3, lambda grad, out, x: grad * x**2)
     >>> report = tg.gradcheck(lambda x: np.tanh(cube(x)), np.array([0.5, 1.0, -0.3]))
@@ -50,7 +51,7 @@ def gradcheck(fn: Callable[..., Tree], *args: Tree, params: Any = (), order: int
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, not {order!r}.")
     args = map_leaves(_variable, args)
-    variables = _variables(args, params)
+    variables = _variables(fn, args, params)
     labels, tensors = list(variables.values()), list(variables)
 
     def function() -> Tree:
@@ -58,11 +59,12 @@ def gradcheck(fn: Callable[..., Tree], *args: Tree, params: Any = (), order: int
 
     with np.errstate(all="ignore"), setting(recording, True), _in_float64(tensors):
         _require_checkable(function)
-        for level in range(1, order + 1):
-            trial = _Trial.run(function, tensors, level)
-            if trial.wrong:
-                break
-        findings = [_blame(function, tensors, labels, trial, level)] if trial.wrong else []
+        with setting(interpreter, None):  # a trial step may leave the domain: that is no anomaly
+            for level in range(1, order + 1):
+                trial = _Trial.run(function, tensors, level)
+                if trial.wrong:
+                    break
+            findings = [_blame(function, tensors, labels, trial, level)] if trial.wrong else []
 
     parts = zip(trial.references, labels, trial.claims, strict=True)
     rows = [reference.row(label.name, claim) for reference, label, claim in parts]
@@ -109,10 +111,7 @@ class _Trial:
         point = [tensor._value for tensor in tensors]
         trial = cls._at(point, function, tensors)
         if trial.met_kink and all(np.isfinite(claim).all() for claim in trial.claims):
-            try:
-                trial = cls._at(nudged(point, CLEAR_OF_KINKS), function, tensors)
-            except ValueError:  # the function accepts nothing nearby, so the first trial stands
-                _assign(tensors, point)
+            trial = cls._at(_beside(point, function, tensors), function, tensors)
             trial.met_kink = True
         return trial
 
@@ -129,11 +128,22 @@ class _Trial:
 
         claims = _gradients(outputs, weights, tensors)
         precision = precision_of(*(out._value for out in outputs))
-        terms = np.sqrt(sum(weight.size for weight in weights))
+        terms = np.sqrt(sum(weight.size for weight in weights) or 1)
         gauge = Gauge(total, point, precision, terms)
         references = gauge.gradient(rounding_rtol(precision), _MOST_ELEMENTS)
         _assign(tensors, point)
         return cls([np.asarray(claim) for claim in claims], references, gauge.met_kink)
+
+
+def _beside(point: Point, function: Function, tensors: Sequence[Tensor]) -> Point:
+    """A point clear of kinks. An array that the function needs as it is, like labels, stays."""
+    for k, array in enumerate(nudged(point, CLEAR_OF_KINKS)):
+        moved = [*point[:k], array, *point[k + 1 :]]
+        _assign(tensors, moved)
+        with suppress(ValueError):
+            function()
+            point = moved
+    return point
 
 
 def _finite(values: Array) -> Array:
@@ -260,15 +270,19 @@ def _variable(leaf: Any) -> Any:
     return leaf
 
 
-def _variables(args: Tree, params: Any) -> dict[Tensor, Label]:
+def _variables(fn: Callable[..., Tree], args: Tree, params: Any) -> dict[Tensor, Label]:
     """The Tensors to check, each once."""
-    params = params.named_parameters() if isinstance(params, Module) else params
+
+    def weights(leaf: Any) -> Any:
+        return leaf.named_parameters() if isinstance(leaf, Module) else leaf
+
     params = list(params) if isinstance(params, Iterator) else params
+    params = map_leaves(weights, fn if isinstance(fn, Module) and not leaves(params) else params)
     if not all(isinstance(leaf, Tensor) for leaf in leaves(params)):
         raise TypeError("params must be a model or its Tensors. Pass arrays as arguments of fn.")
     variables = {
         leaf: Label.at(path, container)
-        for container, tree in (("args", args), ("params", params))
+        for container, tree in (("args", map_leaves(weights, args)), ("params", params))
         for path, leaf in leaves_with_paths(tree)
         if isinstance(leaf, Tensor) and leaf.requires_grad
     }

@@ -25,6 +25,15 @@ _ONE_MISTAKE = 2  # the cost of a planted mistake
 _EXACT = 1e-12
 
 _UNKNOWN = Clue("unknown", "None of the usual mistakes gives your numbers. {}")
+_OUT_OF_ORDER = Clue(
+    "shape",
+    "The gradients are right, but not in the order of params: {}. A backward loop finds them last "
+    "layer first.",
+)
+_BEHIND_DROPOUT = (
+    " It starts behind the mask at {}: if dropout divides by the share of units kept, the backward "
+    "pass must do so too."
+)
 _AT_THE_OUTPUT = " This is the last layer, so look first at the error at the output."
 _ON_THE_WAY = " Going back from the loss, this is where it starts: see how the error gets here."
 _NO_UPDATE = (
@@ -62,10 +71,27 @@ class Diagnosis:
         self.seen: set[Clue] = set()
         self.causes: dict[tuple[str, str], Cause] = {}
 
+        if places := self._places():
+            for k, place in places.items():
+                detail = f"{subject.names[place]}'s stands in the place of {subject.names[k]}'s"
+                self._blame(_OUT_OF_ORDER._replace(detail=detail), [k])
+            return
         nearer: set[int] = set()
         for layer in truth.layers if self.wrong else ():
             self._examine(layer, nearer)
             nearer.update(layer)
+
+    def _places(self) -> dict[int, int]:
+        """For each wrong claim, the parameter that it is right for, if they are only shuffled."""
+        references = self.truth.references
+        places = {}
+        for k in self.wrong:
+            owners = [j for j in self.wrong if references[j].accepts(self.claims[k])]
+            # Two gradients that are each other's negatives would pass a wrong sign off as a swap.
+            if len(owners) != 1 or references[k].accepts(-self.claims[k]):
+                return {}
+            places[k] = owners[0]
+        return places if len(set(places.values())) == len(places) else {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -86,12 +112,21 @@ class Diagnosis:
         lr = self.subject.lr
         if kind == "zero" and lr:
             return _NO_UPDATE
+        if kind == "scale" and "N" not in cause.clues[0].detail and (masks := self._masks(cause)):
+            story = story.partition(". ")[0] + "." + _BEHIND_DROPOUT.format(listing(masks))
         if kind == "scale" and lr:
             return f"{story} (This assumes that your step's learning rate is lr={lr:g}.)"
         if "derivative" in kind and len(self.truth.layers) > 1:  # one line may serve every layer
             layers = listing(self.subject.names[k] for k in cause.origins)
             return f"{story} The slip is in the layer{'s' * (len(cause.origins) > 1)} of {layers}."
         return story
+
+    def _masks(self, cause: Cause) -> list[str]:
+        """The lines of the masks that have behind them just the parameters that `cause` spoils."""
+        if not self.truth.replay:
+            return []
+        network = self.truth.replay.network
+        return [str(s.site) for s in network.masks if network.behind[s] == cause.parameters]
 
     def _examine(self, layer: list[int], nearer: set[int]) -> None:
         wrong = [k for k in layer if k in self.wrong]
@@ -130,7 +165,7 @@ class Diagnosis:
             return
         k = parameters[0]
         facts = self.truth.references[k].contrast(self.subject.names[k], self.claims[k])
-        if self.truth.replay:
+        if self.truth.replay and len(self.truth.layers) > 1:
             facts += _AT_THE_OUTPUT if is_last_layer else _ON_THE_WAY
         self._blame(_UNKNOWN._replace(detail=facts), parameters)
 

@@ -1,6 +1,7 @@
 """Checking a hand-written gradient or training step against the loss that it is meant for."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from tinygrad_mlp.check.report import Finding, Report, Row, are, listing
 from tinygrad_mlp.check.subject import Subject, UpdateSubject
 from tinygrad_mlp.check.truth import Truth, find_truths, rounding_rtol
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.mode import recording, setting
+from tinygrad_mlp.engine.mode import interpreter, recording, setting
 from tinygrad_mlp.engine.trees import Tree
 
 _MOST_HALVINGS = 30
@@ -61,13 +62,18 @@ def verify_update(
 
 
 def _check(subject: Subject) -> Report:
-    # Overflow is something for the report to explain, not for NumPy to warn about.
-    with np.errstate(all="ignore"), setting(recording, True):
+    # Overflow is something for the report to explain, not for NumPy or detect_anomaly to stop at.
+    with (
+        np.errstate(all="ignore"),
+        setting(recording, True),
+        setting(interpreter, None),
+        ExitStack() as afterwards,
+    ):
+        afterwards.callback(subject.restore)
         subject.require_repeatable()
-        try:
-            return _verdict(subject)
-        finally:
-            subject.loss(subject.given)  # a loss that stores its weights must not keep Tensors
+        # A loss that stores its weights must not be left with Tensors.
+        afterwards.callback(subject.loss, subject.given)
+        return _verdict(subject)
 
 
 def _verdict(subject: Subject) -> Report:
@@ -91,6 +97,8 @@ def _verdict(subject: Subject) -> Report:
 
     diagnosis = _diagnose(subject, point, {})
     report = _report(diagnosis)
+    if diagnosis.wrong:
+        _require_unrounded(subject, point)
     if diagnosis.wrong and diagnosis.truth.near_log_zero:
         reason = "Some probabilities are so near 0 or 1 that the loss no longer follows them."
         tamer = _at_tamer_weights(subject, point, reason)
@@ -175,6 +183,22 @@ def _require_dependence(subject: Subject, point: Point, claims: list[Array]) -> 
         )
 
 
+def _require_unrounded(subject: Subject, point: Point) -> None:
+    """A loss that was rounded for printing is a staircase, whose slope is zero."""
+    losses = [subject.loss(nudged(point, size)) for size in (0, 1e-3, 1e-2, 1e-1)]
+    is_short = all(abs(loss) < 1e4 and round(loss, 8) == loss for loss in losses)
+    # Whole numbers, float32 values and constants have few decimals without having been rounded.
+    if (
+        is_short
+        and len(set(losses)) > 1
+        and any(float(np.float32(loss)) != loss for loss in losses)
+    ):
+        raise ValueError(
+            f"The loss seems to be rounded (it is {losses[0]}), which hides its slope. Return it "
+            "with all its digits, and round it only for printing."
+        )
+
+
 def _shrunk(point: Point, halvings: int) -> Point:
     return [np.asarray(array * 0.5**halvings) for array in point]
 
@@ -237,6 +261,11 @@ def _weaknesses(diagnosis: Diagnosis) -> Iterator[str]:
         yield (
             f"This pass is weak: nearly all units of {listing(saturated)} are saturated, so little "
             "gradient gets through them. Try again with smaller weights or scaled inputs."
+        )
+    if idle := truth.replay.network.idle() if truth.replay else []:
+        yield (
+            f"This pass is weak: the slope of {listing(idle)} is 1 at every unit, so leaving it "
+            "out would not show. Try again with larger, random weights."
         )
     if diagnosis.counts.batch == 1:
         yield "This pass is weak in one way: a batch of one cannot tell a sum from a mean."

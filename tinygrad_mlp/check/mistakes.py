@@ -200,18 +200,11 @@ def _outputs(scene: Scene) -> Iterator[Mistake]:
 def _dropout(scene: Scene) -> Iterator[Mistake]:
     """A mask that the forward pass applies and the backward pass forgets."""
 
-    def is_mask(x: Value) -> bool:
-        return np.size(x) > 1 and not np.all(x) and len(np.unique(x)) == 2
-
     def is_rescaling(step: Step) -> bool:
         return step.op in (multiply, divide) and [np.size(x) for x in step.constants] == [1]
 
     network = scene.network
-    masked = [
-        step
-        for step in scene.steps
-        if step.op is multiply and network.depth[step] and any(map(is_mask, step.constants))
-    ]
+    masked = [step for step in network.masks if step in scene.steps]
     story = "the mask at {} is left out of the backward pass: multiply the error by it there too."
     for steps in _groups(masked, lambda _: None):
         beside = [x for step in steps for x in (*step.sources, *network.users[step])]
@@ -307,4 +300,33 @@ def _repeats(scene: Scene) -> Iterator[Mistake]:
         yield _mistake("not_accumulated", story, _lines(steps), _at(steps, last_only))
 
 
-_FAMILIES = (_activations, _softmax, _outputs, _dropout, _early_updates, _overwrites, _repeats)
+def _last_sample(scene: Scene) -> Iterator[Mistake]:
+    """`=` for `+=` in a loop over the samples, beside a loss that takes them all at once."""
+
+    def last_only(axis: int, step: Step, pull: Pull, error: Array, inputs: Inputs) -> Value:
+        kept = np.zeros_like(error)
+        np.moveaxis(kept, axis, 0)[-1] = np.moveaxis(error, axis, 0)[-1]
+        return pull(kept, inputs)
+
+    story = (
+        "only the last of the {} samples counts. The gradient of a batch is the sum over its "
+        "samples: in the loop, write += instead of =."
+    )
+    batch = scene.counts.batch
+    for step in scene.network.outputs:
+        for axis, length in enumerate(step.out.shape):
+            if step in scene.steps and length == batch > 1:
+                twists = _at([step], partial(last_only, axis))
+                yield _mistake("not_accumulated", story, str(batch), twists)
+
+
+_FAMILIES = (
+    _activations,
+    _softmax,
+    _outputs,
+    _dropout,
+    _early_updates,
+    _overwrites,
+    _repeats,
+    _last_sample,
+)

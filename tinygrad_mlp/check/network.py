@@ -17,6 +17,7 @@ from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.graph import Node
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
 from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.ops.elementwise import multiply
 from tinygrad_mlp.ops.products import matmul
 
 Edge: TypeAlias = tuple[Step, int]  # a step, and the position of one of its inputs
@@ -101,12 +102,30 @@ class Network:
 
     def saturated(self) -> list[str]:
         """The activations that are flat at nearly all of their inputs."""
+        return [name for name, slope in self._slopes() if np.mean(abs(slope) < 1e-3) > 0.9]
+
+    def idle(self) -> list[str]:
+        """The activations that pass the error back unchanged, as tanh does near 0."""
+        slopes = self._slopes()
+        busy = {name for name, slope in slopes if largest(slope - 1) > 1e-4}
+        return [name for name, _ in slopes if name not in busy]
+
+    def _slopes(self) -> list[tuple[str, Array]]:
         return [
-            f"{step.op.name} ({step.site})"
-            for step in self.steps
+            (f"{step.op.name} ({step.site})", step.op.slope(step.inputs[0].out))
+            for step in self.activations
             if isinstance(step.op, Activation)
-            and np.mean(abs(step.op.slope(step.inputs[0].out)) < 1e-3) > 0.9
         ]
+
+    @property
+    def masks(self) -> list[Step]:
+        """The steps that multiply a hidden layer by zeros and one other number, as dropout does."""
+
+        def is_mask(x: Value) -> bool:
+            return np.size(x) > 1 and not np.all(x) and len(np.unique(x)) == 2
+
+        products = [step for step in self.steps if step.op is multiply and self.depth[step]]
+        return [step for step in products if any(map(is_mask, step.constants))]
 
 
 def edges(steps: Iterable[Step]) -> list[Edge]:

@@ -108,7 +108,7 @@ class Label(NamedTuple):
     @classmethod
     def at(cls, path: Path, container: str) -> Label:
         """The label of the leaf at `path`: "w1" in a dict, "params[0]" in a list."""
-        named = bool(path) and isinstance(path[0], str)
+        named = bool(path) and isinstance(path[0], str) and path[0].isprintable()
         head, rest = (path[0], path[1:]) if named else (container, path)
         key = path if len(path) > 1 else path[0] if path else 0
         return cls(key, head + "".join(f"[{part!r}]" for part in rest))

@@ -22,6 +22,11 @@ from tinygrad_mlp.engine.trees import (
     rebuild,
 )
 
+_ONLY_WEIGHTS = (
+    "Pass only the weights as params: an array, or a list, tuple or dict of them, such as "
+    "model.parameters(). Anything else can follow as a further argument."
+)
+
 
 class Subject:
     """A loss, and a function that claims to give its gradient."""
@@ -38,7 +43,10 @@ class Subject:
             if isinstance(params, list | tuple) and len(names) == len(params) == len(self.labels):
                 self.labels = list(map(Label, (label.key for label in self.labels), names))
         self.names = [label.name for label in self.labels]
-        self.given = [_floats(leaf, "Each parameter must be") for leaf in leaves(params)]
+        try:
+            self.given = [_floats(leaf, "Each parameter must be") for leaf in leaves(params)]
+        except ValueError as error:
+            raise ValueError(f"{error} {_ONLY_WEIGHTS}") from None
         if not self.given:
             raise ValueError("There is nothing to verify: params holds no arrays.")
 
@@ -76,7 +84,7 @@ class Subject:
 
     def claims(self, point: Point) -> list[Array]:
         """The user's gradient for each parameter."""
-        result = self._call(self.arguments(point))
+        result = self._call(point, self.arguments(point))
         try:
             found = leaves_like(self.params, result, "gradient")
         except ValueError:
@@ -107,20 +115,22 @@ class Subject:
                 "gradients that is never reset to zero."
             )
 
-    def _call(self, arguments: tuple[Any, ...]) -> Any:
+    def restore(self) -> None:
+        """Undo whatever the user's functions wrote to the original weights."""
+        for original, saved in zip(leaves(self.params), self.given, strict=True):
+            if not _holds(original, saved):
+                (original.data if isinstance(original, Tensor) else original)[...] = saved
+
+    def _call(self, point: Point, arguments: tuple[Any, ...]) -> Any:
+        self.raw_loss(point)  # many a backward pass reads what the last forward pass stored
         result = self.claim_fn(*arguments)
-        overwritten = [
-            (original, saved)
-            for original, saved in zip(leaves(self.params), self.given, strict=True)
-            if is_float(original) and not np.array_equal(original, saved, equal_nan=True)
-        ]
-        for original, saved in overwritten:
-            original[...] = saved
-        if overwritten:
-            raise ValueError(
-                f"Your {self.role} changed the original weights (now restored), not the copies "
-                "that it was given. Take the weights from its first argument."
-            )
+        # Loading the copies into a model's own arrays does no harm, as they are restored.
+        for original, saved, loaded in zip(leaves(self.params), self.given, point, strict=True):
+            if not _holds(original, saved) and not _holds(original, loaded):
+                raise ValueError(
+                    f"Your loss or {self.role} changed the original weights (now restored), not "
+                    "the copies that it was given. Take the weights from its first argument."
+                )
         return result
 
     def _array(self, leaf: Any, result: Any) -> Array:
@@ -150,7 +160,7 @@ class UpdateSubject(Subject):
 
     def claims(self, point: Point) -> list[Array]:
         arguments = self.arguments(point)
-        result = self._call(arguments)
+        result = self._call(point, arguments)
         held = leaves_like(self.params, arguments[0], "updated parameters")
         changed = not all(map(np.array_equal, held, point))
         returned = self._weights_in(result)
@@ -201,6 +211,12 @@ def repeats(compute: Callable[[], list[Array]]) -> bool:
         for _ in range(2)
         for a, b, atol in zip(first, compute(), slack, strict=True)
     )
+
+
+def _holds(original: Any, values: Array) -> bool:
+    """Whether one of the user's own weights has these values. A Python number cannot change."""
+    array = original.numpy() if isinstance(original, Tensor) else original
+    return not is_float(array) or np.array_equal(array, values.astype(array.dtype), equal_nan=True)
 
 
 def _floats(leaf: Any, demand: str) -> Array:
