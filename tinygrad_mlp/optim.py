@@ -279,7 +279,7 @@ def _fitted(value: Value, tensor: Tensor) -> Value:
     held = tensor._value
     if type(value) is np.ndarray and value.dtype == held.dtype and value.shape == held.shape:
         return value
-    return tensor._like_self(value, "update")
+    return tensor._like_self(value.detach() if isinstance(value, Tensor) else value, "update")
 
 
 def _flushed(average: Value) -> Value:

@@ -25,6 +25,9 @@ TRAPS = {
     "small integers wrap": lambda x: [(x > 0).astype(np.uint8) * 200 + 100],
     "a number beyond the dtype": lambda x: [(x > 0).astype(np.uint8) < 1000],
     "indices from values": lambda x: [np.take(x[0], x.argmax(1)), np.cumsum(x * x, 1) + 1],
+    "a sum widens its integers": lambda x: [
+        ((x > -9).astype(np.int8) * 99).sum((1,), keepdims=True)
+    ],
     "nothing at all": lambda x: [x[:0] @ x, x[:0].sum(0), x[:, :0] @ x[:0]],
     "a ufunc that we do not know": lambda x: [np.cbrt(x * 2) + 1],
 }

@@ -10,6 +10,7 @@ import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.executable import Executable, compile_function
 from tinygrad_mlp.compiler.trace import trace
 from tinygrad_mlp.train.step import Step
+from tinygrad_mlp.train.tracing import trace_step
 
 awkward = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 23, 31, 32, 33, 47, 63, 65, 97])
 floats = st.sampled_from([np.float32, np.float64])
@@ -132,8 +133,8 @@ def everything_built_in(loss, optimizer, activation):
     model = tg.Sequential(
         tg.Dense(5, 9, activation, seed=0), tg.LayerNorm(9), tg.Dropout(0.2), tg.Dense(9, 3, seed=1)
     )
-    step = Step(model, loss, optimizer(model.parameters()))
-    return step.trace([np.ones((11, 5)), np.full((11, 3), 1 / 3)]), len(step.tensors)
+    step = Step(model, loss, optimizer(model.parameters()), "native")
+    return trace_step(step, [np.ones((11, 5)), np.full((11, 3), 1 / 3)]), len(step.tensors)
 
 
 @pytest.mark.parametrize("target", [ARM, AVX512], ids=lambda target: target.cpu)
@@ -150,9 +151,9 @@ def test_compiles_for_other_processors(target):
 
 def test_the_batch_loop_refuses_what_could_overrun_its_buffers():
     model = tg.MLP([3, 2], seed=0)
-    step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1))
+    step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1), "native")
     x, y = np.ones((8, 3)), np.zeros(8, np.int64)
-    executable = Executable([step.trace([x[:4], y[:4]])], len(step.tensors), "native")
+    executable = Executable([trace_step(step, [x[:4], y[:4]])], len(step.tensors), "native")
     order = np.arange(8).reshape(1, 8)
 
     def loop(tables=(x, y), order=order, first=0, results=2, dtype=float):

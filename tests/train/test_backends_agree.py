@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler import executable
-from tinygrad_mlp.train.step import CompiledStep, Step
+from tinygrad_mlp.train.compiled import CompiledStep
+from tinygrad_mlp.train.step import Step
 
 BACKENDS = ["eager", "numpy", "native"]
 summed = partial(tg.softmax_cross_entropy, reduction="sum")
@@ -127,7 +128,7 @@ def test_every_built_in_part_agrees_and_is_wholly_native(activation, loss, y, op
     assert_backends_agree(build, x, y, loss, optimizer, 1e-11, **options)
 
     model = build()
-    step = Step(model, loss, optimizer(model.parameters()))
+    step = Step(model, loss, optimizer(model.parameters()), "native")
     assert step.watch.is_pure
     compiled = CompiledStep(step, [(x[:10], y[:10]), (x[:7], y[:7])], "native")
     assert compiled.executable.code.native.loop is not None  # there is none if NumPy has a part

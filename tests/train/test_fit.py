@@ -146,6 +146,8 @@ def test_at_most_one_copy_of_the_data(hold, copies):
         ({"class_weight": {5: 1.0}}, "0 to 2"),
         ({"batch_size": 0}, "batch_size"),
         ({"epochs": 1.5}, "epochs"),
+        ({"metrics": {"val_loss": "mse"}}, "taken"),
+        ({"monitor": "loss"}, "patience"),
         ({"metrics": ["f1"]}, "Unknown metric"),
         ({"patience": 2, "monitor": "val_loss"}, "not among"),
         ({"optimizer": tg.SGD(new_model().parameters(), 0.1)}, "this model's parameters"),
@@ -166,8 +168,11 @@ def test_divergence_names_the_epoch_and_leaves_finite_weights(backend):
         while np.isfinite(np.mean((error := w * x + b - x) ** 2)):
             w, b, epoch = w - 2 * np.mean(error * x), b - 2 * np.mean(error), epoch + 1
     model = tg.Dense(1, 1, init=lambda rng, shape: np.full(shape, 0.5))
-    with pytest.raises(tg.DivergenceError, match=f"epoch {epoch}:.*lower learning rate.*scaling"):
+    with pytest.raises(
+        tg.DivergenceError, match=f"epoch {epoch}:.*lower learning rate.*scaling"
+    ) as e:
         tg.fit(model, x, x, tg.mse, tg.SGD(model.parameters(), 1.0), backend=backend)
+    assert len(e.value.history.loss) == epoch - 1
     assert np.isfinite(flat(model)).all()
 
 
@@ -261,6 +266,22 @@ def test_held_out_rows_are_stratified_and_never_trained_on():
     assert (len(seen), np.sum(seen >= 90)) == (80, 8)
 
 
+def test_the_seed_chooses_the_held_out_rows_of_a_regression():
+    def trained_on(seed):
+        spy, x = Spy(), np.arange(20.0).reshape(20, 1)
+        tg.fit(spy, x, x, tg.mse, epochs=1, validation_fraction=0.2, seed=seed)
+        return spy.batches
+
+    assert trained_on(0) == trained_on(0) != trained_on(1)
+
+
+def test_a_weight_that_was_nan_from_the_start_is_named_as_the_cause():
+    model = new_model()
+    model[0].weight.data[0] = np.nan
+    with pytest.raises(tg.DivergenceError, match="from the start"):
+        trained(model=model)
+
+
 @every_backend
 def test_early_stopping_restores_the_best_weights(backend):
     model, wrong, seen = new_model(), (X, np.where(np.arange(150) % 2, Y, (Y + 1) % 3)), []
@@ -342,8 +363,8 @@ def test_two_threads_can_fit_at_once():
 def test_a_bar_shows_only_when_asked_or_watched(capsys):
     trained()
     assert capsys.readouterr().err == ""
-    trained(progress=True)
-    assert "epoch 2/2" in capsys.readouterr().err
+    trained(progress=True, epochs=9, callback=lambda history: len(history.loss) == 2)
+    assert "epoch 2/9" in capsys.readouterr().err
 
 
 def test_importing_loads_nothing_but_numpy():

@@ -28,7 +28,8 @@ class Canonicalizer(Simplifier):
         elif kind in REDUCTIONS:
             source = step.args[0]
             axes = tuple(sorted(axes_of(source, step.settings["axis"])))
-            if step.settings != {"axis": axes, "keepdims": True}:
+            widens = kind == "sum" and source.dtype != step.dtype
+            if widens or step.settings != {"axis": axes, "keepdims": True}:
                 return self.reshaped(self.reduced(kind, source, axes, step.dtype), step.shape)
         elif kind == "index" and all(map(_keeps_everything, step.settings["key"])):
             return self.reshaped(step.args[0], step.shape)

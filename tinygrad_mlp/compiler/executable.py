@@ -53,6 +53,24 @@ class Executable:
             inputs, outputs = ([p.view(arena) for p in ps] for ps in (plan.inputs, plan.outputs))
             self.routines.append(Routine(inputs, bind(arena), outputs))
 
+    def all_or_nothing(self, number: int) -> Routine:
+        """That routine, made so that Ctrl-C cannot leave the state partly updated."""
+        routine, native = self.routines[number], self.code.native
+        if native is not None and native.is_one_call:  # Python sees signals only between calls
+            return routine
+        state = self.arena[: self.code.plans[0].state_bytes]
+        backup = np.empty_like(state)
+
+        def run() -> Any:
+            backup[...] = state
+            try:
+                return routine.run()
+            except BaseException:
+                state[...] = backup
+                raise
+
+        return routine._replace(run=run)
+
 
 class Code(NamedTuple):
     """What compiling gives: for each program a plan, and a way to run it on an arena."""
@@ -73,13 +91,15 @@ class _Request:
 
 @lru_cache(_CACHED_PROGRAMS)
 def _compile(request: _Request) -> Code:
+    programs = request.programs.copy()
+    request.programs.clear()  # the request stays in the cache, as the key
     with np.errstate(all="ignore"):
         if request.backend == "numpy":
-            return _compile_for_numpy(request.programs, request.state)
+            return _compile_for_numpy(programs, request.state)
         extras.require("llvmlite", 'backend="native"')
         from tinygrad_mlp.compiler.native.backend import NativeCode
 
-        native = NativeCode(request.programs, request.state, request.target)
+        native = NativeCode(programs, request.state, request.target)
         return Code(native.plans, native.binders, native)
 
 

@@ -58,7 +58,7 @@ class Plan:
         program = layouts.program
         for var in program.inputs[:state]:
             self._addresses[var] = self._fresh(var)
-        self.end = max(self.end, start)
+        self.state_bytes, self.end = self.end, max(self.end, start)
 
         self._last_reader = {layouts[v].base: task for task in tasks for v in task.operands}
         self.constants = [var for var in self._last_reader if var.constant is not None]

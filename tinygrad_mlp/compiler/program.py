@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -103,5 +104,6 @@ def fingerprint(value: Any) -> Hashable:
     if isinstance(value, list | tuple):
         return (type(value), *map(fingerprint, value))
     if isinstance(value, np.ndarray | np.generic):
-        return value.shape, value.dtype, value.tobytes()
+        content = value.tobytes()
+        return value.shape, value.dtype, content if len(content) < 256 else sha256(content).digest()
     return value if isinstance(value, Hashable) else (id(value), repr(value))

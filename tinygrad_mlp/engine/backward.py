@@ -68,7 +68,7 @@ def conform(share: Value, node: Node, position: int) -> Value:
     if not isinstance(share, HAS_SHAPE):
         if isinstance(share, Patch):
             return share
-        if not isinstance(share, int | float | list):
+        if not isinstance(share, int | float):
             raise _bad_rule(node, position, f"{type(share).__name__}, not an array")
         share = np.asarray(share)
     if share.shape != value.shape:

@@ -98,15 +98,14 @@ class NumpyLike:
         return math.prod(self.shape)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method != "__call__":
-            raise _unsupported(f"{_name(ufunc)}.{method}")
+        if method == "__call__" and not kwargs and ufunc in IMPLEMENTATIONS:
+            return IMPLEMENTATIONS[ufunc](*args)
         if "out" in kwargs:
             raise _unsupported(
                 f"{_name(ufunc)} with out=, as in `array += tensor` (write `a = a + tensor`),"
             )
-        if kwargs:
-            raise _unsupported(f"{_name(ufunc)} with {', '.join(kwargs)}=")
-        return _call(ufunc, args, kwargs)
+        name = _name(ufunc) if method == "__call__" else f"{_name(ufunc)}.{method}"
+        raise _unsupported(f"{name} with {', '.join(kwargs)}=" if kwargs else name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _call(function, args, kwargs)
@@ -168,4 +167,23 @@ HAS_SHAPE = (np.ndarray, np.generic, NumpyLike)
 
 def as_value(data: Any) -> Value:
     """`data` as something with a shape and a dtype: lists and DataFrames become arrays."""
-    return data if isinstance(data, NumpyLike) else np.asarray(data)
+    if type(data) is np.ndarray or isinstance(data, NumpyLike):
+        return data
+    if isinstance(data, np.matrix):
+        raise TypeError(
+            "To np.matrix, * and ** mean other things than here. Pass np.asarray of it."
+        )
+    array = np.asarray(unmasked(data))
+    if array.dtype.hasobject and array.ndim == 0:
+        raise TypeError(
+            f"Expected numbers, not {type(data).__name__}. Make a sparse matrix dense, and pass an "
+            "op its other settings by keyword."
+        )
+    return array
+
+
+def unmasked(data: Any) -> Any:
+    """`data`, unless it has masked elements, whose hidden values a conversion would bring back."""
+    if type(data) is not np.ndarray and hasattr(data, "recordmask") and np.ma.is_masked(data):
+        raise ValueError("Masked arrays are not supported. Use .filled(value), or drop those rows.")
+    return data

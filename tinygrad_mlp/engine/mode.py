@@ -27,6 +27,7 @@ class Interpreter:
 
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
+in_rule: ContextVar[bool] = ContextVar("in_rule", default=False)  # a user's, being recorded
 interpreter: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
 
 

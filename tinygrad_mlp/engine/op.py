@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Settings, Value, as_value
 from tinygrad_mlp.engine.graph import Node, user_frame
 from tinygrad_mlp.engine.mode import interpreter, recording
 from tinygrad_mlp.engine.snapshot import snapshot
@@ -59,7 +59,7 @@ class Op:
                     writable.append(position)
                 given = given._value
             elif type(given) is np.ndarray or not isinstance(given, _IMMUTABLE):
-                given = np.asarray(given)
+                given = as_value(given)
                 writable.append(position)
             values.append(given)
 

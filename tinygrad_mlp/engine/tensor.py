@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.engine.backward import walk
-from tinygrad_mlp.engine.dispatch import Array, NotRecordableError, NumpyLike, Value
+from tinygrad_mlp.engine.dispatch import Array, NotRecordableError, NumpyLike, Value, unmasked
 from tinygrad_mlp.engine.graph import Node
-from tinygrad_mlp.engine.mode import recording
+from tinygrad_mlp.engine.mode import in_rule, recording
 
 serials = itertools.count()
 _USER = object()
@@ -49,7 +49,8 @@ class Tensor(NumpyLike):
     """
 
     __slots__ = (
-        "__weakref__", "_grad", "_node", "_requires_grad", "_serial", "_value", "_writer", "name",
+        "__weakref__", "_declared", "_grad", "_node", "_requires_grad", "_serial", "_value",
+        "_writer", "name",
     )  # fmt: skip
 
     _value: Value
@@ -58,6 +59,7 @@ class Tensor(NumpyLike):
     _writer: object
     _grad: Value
     _requires_grad: bool
+    _declared: bool  # set only on a Tensor that the user made, which a Module may take for a weight
     _serial: int  # a Tensor made later has a higher one
     name: str | None
 
@@ -134,7 +136,7 @@ class Tensor(NumpyLike):
             raise TypeError(f"Only floats have gradients, not {self.dtype}. Use a float dtype.")
         if not wanted and self._node is not None:
             raise ValueError("Only a leaf can be frozen. Use tensor.detach() to cut the graph.")
-        self._requires_grad = bool(wanted)
+        self._requires_grad, self._declared = bool(wanted), self._node is None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,11 +148,11 @@ class Tensor(NumpyLike):
 
     def item(self) -> Any:
         """The only element, as a Python number without a gradient."""
-        return self._value.item()
+        return self._released().item()
 
     def numpy(self) -> Array:
         """A copy of the values, as an ndarray without a gradient."""
-        return np.array(self._value)
+        return np.array(self._released())
 
     def tolist(self) -> Any:
         """The values as nested lists, without a gradient."""
@@ -220,11 +222,23 @@ class Tensor(NumpyLike):
 
     __copy__ = __deepcopy__
 
+    def _released(self) -> Value:
+        if self._requires_grad and in_rule.get():
+            raise NotRecordableError(
+                "A rule that calls .item(), .numpy() or .tolist() cannot be differentiated again. "
+                "Write it with NumPy's functions on the arrays that it is given."
+            )
+        return self._value
+
     def _replace(self, value: Value, writer: object = None) -> None:
         """Hold `value` from now on. The old array is left as it is, for graphs that share it."""
         self._value, self._writer = value, writer
 
     def _like_self(self, data: Any, role: str) -> Value:
+        if isinstance(data, Tensor) and (data._node or isinstance(data, Argument)):
+            data._refuse_to_drop_gradient(
+                f"Using a Tensor as the {role}", "Compute with it instead"
+            )
         value = _copy(data, self.dtype)
         if value.shape != self.shape:
             raise ValueError(
@@ -260,7 +274,7 @@ def wrap(value: Value, node: Node | None = None, cls: type[Tensor] = Tensor) -> 
 
 def _copy(data: Any, dtype: DTypeLike | None = None) -> Value:
     if not isinstance(data, NumpyLike):
-        return np.array(data, dtype, order="C")
+        return np.array(unmasked(data), dtype, order="C")
     if isinstance(data, Tensor):
         return _copy(data._value, dtype)
     return data if dtype is None else data.astype(dtype)

@@ -28,8 +28,7 @@ def grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Tree]:
     >>> tg.grad(lambda p: np.sum(p["w"] ** 2))({"w": np.array([1.0, 3.0])})
     {'w': array([2., 6.])}
     """
-    both = value_and_grad(fn, argnums)
-    return lambda *args, **kwargs: both(*args, **kwargs)[1]
+    return lambda *args, **kwargs: _Tape(*_select(fn, argnums, args, kwargs)).gradient()
 
 
 def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., tuple[Any, Tree]]:
@@ -37,14 +36,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[...
 
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         tape = _Tape(*_select(fn, argnums, args, kwargs))
-        if not isinstance(tape.result, Tensor) or tape.result.size != 1:
-            raise ValueError(
-                "A gradient needs a function that returns a single number, but this one returned "
-                f"{map_leaves(lambda out: f'shape {out.shape}', tape.result)}. "
-                "Sum it, or use tg.jacobian."
-            )
-        seed = np.ones(tape.result.shape, tape.result.dtype)
-        return tape.value(), rebuild(tape.argument, tape.pull({0: seed}))
+        return tape.value(), tape.gradient()
 
     return differentiated
 
@@ -136,16 +128,26 @@ class _Tape:
     def value(self) -> Tree:
         return self.result if self.nested else map_leaves(_release, self.result)
 
+    def gradient(self) -> Tree:
+        if not isinstance(self.result, Tensor) or self.result._value.size != 1:
+            raise ValueError(
+                "A gradient needs a function that returns a single number, but this one returned "
+                f"{map_leaves(lambda out: f'shape {out.shape}', self.result)}. "
+                "Sum it, or use tg.jacobian."
+            )
+        return rebuild(self.argument, self.pull({0: _unit(self.result._value, 0)}))
+
     def pull(self, seeds: dict[int, Value]) -> list[Value]:
         """The gradient of each input, given the gradients of some outputs."""
-        nested = self.nested or any(map(_is_live, seeds.values()))
+        nested = recording.get() and (self.nested or any(map(_is_live, seeds.values())))
         roots: dict[Tensor, Value] = {}
         for k, seed in seeds.items():
             out = self.outputs[k]
             seed = seed._value if isinstance(seed, Tensor) and not nested else seed
             roots[out] = roots[out] + seed if out in roots else seed
         totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
-        for tensor, total in walk(roots, self.between, connected_operands if self.nested else None):
+        operands = connected_operands if nested and self.nested else None
+        for tensor, total in walk(roots, self.between, operands):
             if tensor in totals:
                 totals[tensor] = total
         finish = _as_output if nested else _release
@@ -153,6 +155,11 @@ class _Tape:
 
 
 def _fresh_input(leaf: Any) -> Tensor:
+    if callable(leaf):
+        raise TypeError(
+            f"Transforms differentiate by arrays, not by a {type(leaf).__name__}. For a model's "
+            "weights, call loss.backward() and read their .grad."
+        )
     # A new Tensor even for a Tensor: otherwise an inner gradient could not tell its own
     # argument from an outer variable that happens to be the same object.
     return leaf.copy() if _is_live(leaf) else Argument(leaf, requires_grad=True)
@@ -215,8 +222,14 @@ def _select(
     fn: Callable[..., Any], argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[[Tree], Tree], Tree]:
     """`fn` as a function of the chosen arguments alone, and those arguments."""
-    single = isinstance(argnums, int | np.integer)
-    asked: Any = [argnums] if single else argnums
+    if isinstance(argnums, int | np.integer):
+        if not 0 <= (k := argnums + len(args) * (argnums < 0)) < len(args):
+            raise ValueError(
+                f"argnums={argnums} is not among the {len(args)} positional arguments."
+            )
+        return lambda chosen: fn(*args[:k], chosen, *args[k + 1 :], **kwargs), args[k]
+
+    asked = list(argnums)
     positions = [k % len(args) for k in asked if -len(args) <= k < len(args)]
     if len(set(positions)) != len(asked):
         raise ValueError(
@@ -225,10 +238,10 @@ def _select(
         )
 
     def of_chosen(chosen: Tree) -> Tree:
-        replaced = dict(zip(positions, [chosen] if single else chosen, strict=True))
+        replaced = dict(zip(positions, chosen, strict=True))
         return fn(*(replaced.get(k, arg) for k, arg in enumerate(args)), **kwargs)
 
-    return of_chosen, args[positions[0]] if single else tuple(args[k] for k in positions)
+    return of_chosen, tuple(args[k] for k in positions)
 
 
 def _matching(outputs: Tree, tree: Tree) -> list[Value]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import HAS_SHAPE, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.mode import in_rule, setting
 from tinygrad_mlp.engine.op import Op, Rule
 from tinygrad_mlp.engine.snapshot import snapshot
 from tinygrad_mlp.engine.tensor import Tensor
@@ -55,14 +56,19 @@ class UserOp(Op):
         self, position: int, grad: Value, out: Value, values: Sequence[Value], settings: Settings
     ) -> Value:
         grad, out, *values = map(_read_only, (grad, out, *values))
-        return super().pull_back(position, grad, out, values, settings)
+        is_recorded = any(isinstance(value, Tensor) for value in (grad, out, *values))
+        with setting(in_rule, is_recorded):
+            share = super().pull_back(position, grad, out, values, settings)
+        if isinstance(share, Tensor) and not is_recorded:  # made with a Tensor from outside
+            share = share._value
+        return share.copy() if isinstance(share, np.ndarray) else share
 
 
-def _frozen(setting: Any) -> Any:
-    if isinstance(setting, Tensor):
-        setting._refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
-        setting = setting._value
-    return _read_only(snapshot(setting))
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        value._refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
+        value = value._value
+    return _read_only(snapshot(value))
 
 
 def _read_only(value: Value) -> Value:

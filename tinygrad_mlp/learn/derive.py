@@ -92,9 +92,7 @@ def _trace(
             return arguments, AnnotatedTracing(fn, arguments)
         except (TypeError, AttributeError) as error:  # it ran on arrays, so tracers are the cause
             failure = error
-    # The tracer's last advice, to choose another back end, is for those who are training.
-    reason = str(failure).partition(", or run this code as it is")[0]
-    raise DeriveError(f"The function cannot be written out. {reason}") from failure
+    raise DeriveError(f"The function cannot be written out. {failure}") from failure
 
 
 def _require_repeatable(

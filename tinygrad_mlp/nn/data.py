@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.dispatch import Array, unmasked
 from tinygrad_mlp.engine.tensor import Tensor
 
 _SCAN_ELEMENTS = 1 << 20
@@ -13,7 +13,7 @@ _SCAN_ELEMENTS = 1 << 20
 def as_numbers(data: Any, name: str) -> Array:
     """`data` as a numeric array with one row per sample. An array is not copied."""
     try:
-        array = np.asarray(data._value if isinstance(data, Tensor) else data)
+        array = np.asarray(data._value if isinstance(data, Tensor) else unmasked(data))
         if array.dtype.kind == "O":
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:

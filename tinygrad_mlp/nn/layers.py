@@ -13,8 +13,10 @@ from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.ops.activations import ACTIVATIONS, as_float, gelu, leaky_relu, relu, silu
 from tinygrad_mlp.ops.products import affine, matmul
+from tinygrad_mlp.ops.softmax import softmax
 
 Activation: TypeAlias = str | Callable[[Any], Any] | None
+_SPACING = 0x9E3779B9  # 2**32 over the golden ratio, which spreads neighbours far apart
 
 
 class Dense(Module):
@@ -49,6 +51,9 @@ class Dense(Module):
         x = _input_for(self.weight, x, self)
         z = matmul(x, self.weight) if self.bias is None else affine(x, self.weight, self.bias)
         return z if self.activation is None else self.activation(z)
+
+    def _ends_in_softmax(self) -> bool:
+        return self.activation is softmax
 
     def describe(self) -> str:
         details = [" -> ".join(map(str, self.weight.shape))]
@@ -103,8 +108,10 @@ class Dropout(Module):
         # draws the same one and no random generator has to be compiled.
         counter = self.counter._value
         self.counter._replace(counter + 1)
-        places = np.arange(x.size, dtype=np.uint32) * 0x9E3779B9
-        bits = _scramble(places.reshape(x.shape or 1) + _scramble(counter)).reshape(x.shape)
+        width = x.shape[-1] if x.size and x.ndim else 1
+        rows = np.arange(0, x.size, width, dtype=np.uint32)[:, None] * _SPACING
+        columns = np.arange(width, dtype=np.uint32) * _SPACING
+        bits = _scramble(_scramble(counter) + rows + columns).reshape(x.shape)
         keep = bits >= int(self.p * 2**32)
         return x * (keep.astype(x.dtype) * (1 / (1 - self.p)))
 
@@ -147,6 +154,10 @@ class Sequential(Module):
 
     def __len__(self) -> int:
         return len(self.layers)
+
+    def _ends_in_softmax(self) -> bool:
+        last = self.layers[-1] if self.layers else None
+        return last._ends_in_softmax() if isinstance(last, Module) else last is softmax
 
     def _listed(self) -> dict[str, Module | str]:
         layers = {f"layers.{k}": _name(layer) for k, layer in enumerate(self.layers)}

@@ -4,7 +4,6 @@
 the weighted mean.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -128,7 +127,8 @@ def class_weights(class_weight: Any, classes: int) -> Value:
     """One weight per class, from a sequence, or from a dict in which the default is 1."""
     if isinstance(class_weight, str):
         raise ValueError(f"class_weight is a weight per class, or a dict, not {class_weight!r}.")
-    if isinstance(class_weight, Mapping):
+    if hasattr(class_weight, "items"):  # a dict, or a Series whose index has the classes
+        class_weight = dict(class_weight.items())
         if unknown := [label for label in class_weight if label not in range(classes)]:
             raise ValueError(f"class_weight names {unknown}; the classes are 0 to {classes - 1}.")
         class_weight = [class_weight.get(label, 1.0) for label in range(classes)]

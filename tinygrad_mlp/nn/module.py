@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from operator import attrgetter
 from textwrap import indent
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -53,7 +55,12 @@ class Module:
 
     def named_tensors(self) -> dict[str, Tensor]:
         """The parameters, and other state such as a Dropout's place in its random stream."""
-        return {name: t for name, t in self._parts() if isinstance(t, Tensor) and t._node is None}
+        pairs = [(name, t) for name, t in self._parts() if isinstance(t, Tensor) and _is_state(t)]
+        if len(named := dict(pairs)) < len(pairs):
+            raise ValueError(
+                "Two weights have the same dotted name. Rename the keys that hold them."
+            )
+        return named
 
     def named_parameters(self) -> dict[str, Tensor]:
         """The weights by their dotted names. A tied weight appears once; frozen ones are in."""
@@ -111,18 +118,25 @@ class Module:
 
     def predict(self, x: Any) -> Array:
         """The number of the most likely class for each row. For regression, see `predict_raw`."""
+        x = x.detach() if isinstance(x, Tensor) else x  # a choice has no gradient to lose
         return self._predict(x, lambda outputs: _class_logits(outputs).argmax(axis=-1))
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class for each row."""
-        return self._predict(x, lambda outputs: softmax(_class_logits(outputs)))
+        finish = np.array if self._ends_in_softmax() else softmax
+        return self._predict(x, lambda outputs: finish(_class_logits(outputs)))
 
     def predict_raw(self, x: Any) -> Array:
         """The outputs as they are: a classifier's logits, or a regression's values."""
         return self._predict(x, np.array)
 
+    def _ends_in_softmax(self) -> bool:
+        return False
+
     def _predict(self, x: Any, finish: Callable[[Array], Array]) -> Array:
         """Run in evaluation mode, a chunk of rows at a time, and record no graph."""
+        if isinstance(x, Tensor):
+            x._refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
         x = as_numbers(x, "x")
 
         def chunk(start: int) -> Array:
@@ -149,7 +163,7 @@ class Module:
         unvisited = list(vars(self).items())[::-1]
         while unvisited:
             name, part = unvisited.pop()
-            if not isinstance(part, Module | Tensor | dict | list | tuple) or id(part) in seen:
+            if not isinstance(part, _HOLDERS) or id(part) in seen:
                 continue
             seen.add(id(part))
             if isinstance(part, Module | Tensor):
@@ -185,10 +199,18 @@ class Module:
         return {".".join(map(str, path)): part for path, part in parts if isinstance(part, Module)}
 
 
+_HOLDERS = (Module, Tensor, dict, list, tuple, deque, SimpleNamespace)
+
+
+def _is_state(tensor: Tensor) -> bool:
+    """Not so for the result of an op, such as an activation that `forward` has kept."""
+    return getattr(tensor, "_declared", False)
+
+
 def _entries(part: Any) -> Any:
     if isinstance(part, Tensor):
         return ()
-    if isinstance(part, list | tuple):
+    if isinstance(part, list | tuple | deque):
         return enumerate(part)
     return (part if isinstance(part, dict) else vars(part)).items()
 

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp import extras
+from tinygrad_mlp.compiler.executable import Routine
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.nn.data import as_numbers, require_finite
 from tinygrad_mlp.ops.logic import holds
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.train.choice import choose_backend
-from tinygrad_mlp.train.step import CompiledStep, Loss, Step, check_arguments, weight_dtype
+from tinygrad_mlp.train.compiled import CompiledStep
+from tinygrad_mlp.train.step import Loss, Step, check_arguments
 
 _SHAPES_KEPT = 16
 
@@ -33,11 +35,13 @@ def compile_step(
     check_arguments(model, loss, optimizer, backend)
     if backend == "native":
         extras.require("llvmlite", 'backend="native"')
-    return TrainingStep(Step(model, loss, optimizer, _check_batch), backend)
+    return TrainingStep(Step(model, loss, optimizer, backend, _check_batch))
 
 
 class _Variant:
     """How batches of one shape are run."""
+
+    routine: Routine
 
     def __init__(self) -> None:
         self.calls = self.next_review = 0
@@ -48,9 +52,8 @@ class _Variant:
 class TrainingStep:
     """What `compile_step` returns. `backend` names what ran last."""
 
-    def __init__(self, step: Step, backend: str) -> None:
-        self.backend = "eager" if backend == "auto" else backend
-        self._asked = backend
+    def __init__(self, step: Step) -> None:
+        self.backend = "eager" if step.backend == "auto" else step.backend
         self._step = step
         self._variants: dict[Any, _Variant] = {}
 
@@ -66,13 +69,13 @@ class TrainingStep:
         variant.calls += 1
 
         compiled = variant.compiled
-        if compiled is None or (interpreter.get() is not None and self._asked == "auto"):
+        if compiled is None or (interpreter.get() is not None and self._step.backend == "auto"):
             self.backend = "eager"
             with np.errstate(all="ignore"):
                 return np.float64(self._step(*self._prepared(x, y)))
         self.backend = variant.backend
         compiled.take_tensors()
-        (x_place, y_place), run, (loss,) = compiled.routines[0]
+        (x_place, y_place), run, (loss,) = variant.routine
         x_place[...], y_place[...] = x, y
         if run():
             self._step.raise_failed_check((x_place, y_place))
@@ -87,18 +90,21 @@ class TrainingStep:
 
     def _review(self, variant: _Variant, x: Array, y: Array) -> None:
         """Expect as many calls again as there have been, and move on if that repays compiling."""
-        backend = self._asked
+        backend = self._step.backend
         if backend == "auto":
             backend = choose_backend(self._step, 2 * variant.calls, len(x))
         if backend not in (variant.backend, "eager"):
             variant.compiled = CompiledStep(self._step, [self._prepared(x, y)], backend)
-            variant.backend = backend
+            variant.backend, variant.routine = (
+                backend,
+                variant.compiled.executable.all_or_nothing(0),
+            )
         variant.next_review = variant.calls + 1 + variant.calls // 4
 
     def _prepared(self, x: Array, y: Array) -> tuple[Array, Array]:
         x, y = as_numbers(x, "x"), as_numbers(y, "y")
         if x.dtype.kind == "f" or self._step.watch.is_pure:
-            x = x.astype(weight_dtype(self._step), copy=False)
+            x = x.astype(self._step.dtype, copy=False)
         return x, y
 
 

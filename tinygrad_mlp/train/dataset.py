@@ -132,13 +132,15 @@ def split(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
             f"{fraction} and {count} rows."
         )
     held_out = min(max(round(fraction * count), 1), count - 1)
-    order = np.random.default_rng([seed, 1]).permutation(count)
-    # Rows evenly spaced among those sorted by target are spread like the targets.
+    rng = np.random.default_rng([seed, 1])
+    order = rng.permutation(count)
+    # One row from each equal stretch of the rows sorted by target is spread like the targets.
     targets = y.reshape(count, -1)
     keys = targets[:, 0] if targets.shape[1] == 1 else targets.argmax(axis=1)
     order = order[np.argsort(keys[order], kind="stable")]
     is_held = np.zeros(count, bool)
-    is_held[order[((np.arange(held_out) + 0.5) * count / held_out).astype(int)]] = True
+    edges = np.arange(held_out + 1) * count // held_out
+    is_held[order[rng.integers(edges[:-1], edges[1:])]] = True
     return Rows(rows.tables, rows.chosen[~is_held]), Rows(rows.tables, rows.chosen[is_held])
 
 

@@ -17,7 +17,7 @@ from tinygrad_mlp.train.loop import DivergenceError, Loop
 from tinygrad_mlp.train.metrics import named_metrics
 from tinygrad_mlp.train.monitor import Callback, EarlyStopping, Scorer
 from tinygrad_mlp.train.progress import Progress
-from tinygrad_mlp.train.step import Loss, Step, check_arguments, weight_dtype
+from tinygrad_mlp.train.step import Loss, Step, check_arguments
 
 
 def fit(
@@ -83,7 +83,7 @@ def fit(
     run_seed = _run_seed(seed, optimizer)
 
     with _in_training_mode(model):
-        step = Step(model, loss, optimizer)
+        step = Step(model, loss, optimizer, backend)
         training, validation = _prepare_rows(
             step,
             (x, y, sample_weight),
@@ -94,13 +94,15 @@ def fit(
         )
         if any(rows and len(rows.tables) > 2 for rows in (training, validation)):
             loss = dataset.WeightedLoss(loss)
-            step = Step(model, loss, optimizer)
+            step = Step(model, loss, optimizer, backend)
         scorer = Scorer(model, loss, named_metrics(metrics), training, validation)
+        if monitor is not None and patience is None:
+            raise ValueError("monitor chooses what early stopping watches. Pass patience as well.")
         stopping = EarlyStopping(scorer.names, monitor, patience, min_delta) if patience else None
         history = History({name: [] for name in scorer.names})
         size = min(batch_size or len(training.chosen), len(training.chosen))
         bar = Progress(progress, epochs)
-        loop = Loop(step, training, int(size), run_seed if shuffle else None, backend, history, bar)
+        loop = Loop(step, training, int(size), run_seed if shuffle else None, history, bar)
         with closing(loop):
             _run(loop, scorer, stopping, callback, epochs, seed, run_seed)
             if stopping and stopping.best and restore_best:
@@ -152,7 +154,7 @@ def _prepare_rows(
     class_weight: Any,
     seed: int,
 ) -> tuple[dataset.Rows, dataset.Rows | None]:
-    dtype, is_pure = weight_dtype(step), step.watch.is_pure
+    dtype, is_pure = step.dtype, step.watch.is_pure
     training, validation = dataset.load_rows(*given, dtype, is_pure), None
     if validation_data is not None:
         if (

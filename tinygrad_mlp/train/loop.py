@@ -35,7 +35,6 @@ class Loop:
     rows: Rows
     batch_size: int
     shuffle_seed: int | None
-    backend: str
     history: History
     progress: Progress
 
@@ -54,8 +53,15 @@ class Loop:
 
         A run that may stop early is expected to last `likely` epochs, or twice what it has so far.
         """
+        steady_since = 0
         while (remaining := total - len(self.history.loss)) > 0:
-            runner = self._current_runner(min(remaining, max(likely, len(self.history.loss))))
+            if self.step.watch.changed():  # by a callback, say; and it may well be again
+                self.step = self.step.renewed()
+                self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+                done = len(self.history.loss)
+                likely, steady_since = done - steady_since if done else likely, done
+            expected = max(likely, len(self.history.loss) - steady_since)
+            runner = self._current_runner(min(remaining, expected))
             count = 1
             if self.step.watch.is_pure and not (self._optimizer.schedule or one_at_a_time):
                 most = min(self._burst // len(self._sizes), _BURST_ROWS // len(self.rows.chosen))
@@ -65,15 +71,12 @@ class Loop:
             self.progress.update(self.history)
 
     def close(self) -> None:
-        self.progress.close()
+        self.progress.close(self.history)
         if self._runner is not None:
             self._runner.close()
 
     def _current_runner(self, expected_epochs: int) -> Runner:
-        if self.step.watch.changed():  # by a callback, say
-            self.step = self.step.renewed()
-            self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
-        runner, backend = self._runner, self.backend
+        runner, backend = self._runner, self.step.backend
         is_current = runner is not None and runner.step is self.step
         if backend == "auto" and is_current and expected_epochs < 2 * self._planned_epochs:
             backend = self.history.backend
@@ -100,37 +103,48 @@ class Loop:
         while done < len(losses):
             count = min(self._burst, len(losses) - done)
             try:
-                losses[done : done + count] = self._timed(runner, order, done, count)
-                done += count
+                taken = self._timed(runner, order, done, count)
+                losses[done : done + len(taken)] = taken
+                done += len(taken)
+                if not math.isfinite(taken[-1]):
+                    raise self._diverged("the loss", losses[: done - 1])
                 if done == len(losses):
                     self._optimizer.epoch = first_epoch + epochs
                 reached = Checkpoint(self.step.tensors, self._optimizer)
                 if reached.count_non_finite() > self._non_finite:
-                    raise self._diverged("a weight or the optimizer's state", done - 1)
+                    raise self._diverged("a weight or the optimizer's state", losses[: done - 1])
             except BaseException:
                 self.checkpoint.restore()
                 raise
             self.checkpoint = reached
             if done < len(losses):
                 self.progress.update(self.history, done / len(self._sizes))
-        means = (losses.reshape(epochs, -1) * (self._sizes / len(chosen))).sum(axis=1)
-        self.history.loss.extend(means.tolist())
+        self._record(losses)
+
+    def _record(self, losses: Array) -> None:
+        """Add the mean of each whole epoch among these steps' losses to the history."""
+        whole = losses[: len(losses) - len(losses) % len(self._sizes)].reshape(-1, len(self._sizes))
+        self.history.loss.extend((whole * (self._sizes / self._sizes.sum())).sum(axis=1).tolist())
 
     def _timed(self, runner: Runner, order: Array, first: int, count: int) -> Array:
         start = time.perf_counter()
         losses = runner.run(order, first, count)
-        if not math.isfinite(losses[-1]):
-            raise self._diverged("the loss", first + len(losses) - 1)
         fitting = int(count * _BURST_SECONDS / (time.perf_counter() - start + 1e-9))
         self._burst = max(1, min(8 * self._burst, fitting))
         return losses
 
-    def _diverged(self, what: str, step: int) -> DivergenceError:
-        epoch = len(self.history.loss) + step // len(self._sizes) + 1
+    def _diverged(self, what: str, earlier_losses: Array) -> DivergenceError:
+        self._record(earlier_losses)
+        advice = (
+            f"Try a lower learning rate than {self._optimizer.lr:g}, scaling the inputs and "
+            "targets to about -1 to 1, or the optimizer's clip_norm. The model has finite weights "
+            "from before that."
+        )
+        if self._non_finite:
+            advice = "The model or the optimizer held NaN or infinity from the start. Replace it."
+        epoch = len(self.history.loss) + 1
         error = DivergenceError(
-            f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Try a lower "
-            f"learning rate than {self._optimizer.lr:g}, scaling the inputs and targets to about "
-            "-1 to 1, or the optimizer's clip_norm. The model has finite weights from before that."
+            f"Training diverged in epoch {epoch}: {what} became NaN or infinite. {advice}"
         )
         error.history = self.history
         return error

@@ -51,7 +51,7 @@ def named_metrics(metrics: Any) -> dict[str, Metric]:
     for name, metric in pairs:
         if not callable(metric) and metric not in _METRICS:
             raise ValueError(f"Unknown metric {metric!r}. Use a function, or one of {[*_METRICS]}.")
-        if name in named or name == "loss":
+        if name in named or name == "loss" or name.startswith("val_"):
             raise ValueError(f"The name {name!r} is taken. Pass metrics as a dict to name them.")
         named[name] = metric if callable(metric) else _METRICS[metric]
     return named

@@ -32,6 +32,7 @@ class Progress:
         self._bar.set_postfix(latest, refresh=False)
         self._bar.update(done - self._bar.n)
 
-    def close(self) -> None:
+    def close(self, history: History) -> None:
         if self._bar is not None:
+            self.update(history)
             self._bar.close()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.train.step import CompiledStep, Step
+from tinygrad_mlp.train.compiled import CompiledStep
+from tinygrad_mlp.train.step import Step
 
 
 class Runner:

@@ -4,8 +4,10 @@ A compiled step has the structure of the model, and every plain number in it, bu
 stay live, as inputs of the program. Anything else that changes calls for a new trace.
 """
 
-import inspect
+import builtins
+import dis
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -16,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, Array
+from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS
 from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.nn.module import Module
@@ -25,6 +27,7 @@ from tinygrad_mlp.optim import Optimizer
 _LIBRARY = __name__.partition(".")[0]
 _SETTLED = {_LIBRARY, "numpy", "scipy", "pandas", *sys.stdlib_module_names} - {"argparse"}
 _PLAIN = (int, float, str, type(None), np.generic, np.dtype)
+_END = object()
 _BOOKKEEPING = ("_epoch", "schedule", "shuffle_seed")  # a step sees these only through the rate
 
 
@@ -39,13 +42,19 @@ class _Live:
 
 
 class Watch:
-    """`tensors` are the Tensors within reach; `is_pure` says that all the code is the library's."""
+    """`tensors` are the leaves within reach; `is_pure` says that all the code is the library's.
 
-    def __init__(self, model: Any, loss: Any, optimizer: Optimizer) -> None:
+    Only with `users_code` does it look into the user's functions, and watch a step that has any.
+    """
+
+    def __init__(self, model: Any, loss: Any, optimizer: Optimizer, users_code: bool) -> None:
         self.tensors: list[Tensor] = []
+        self.computed: list[Tensor] = []  # those within reach that are not leaves
+        self.scopes: list[Any] = []  # the dicts and lists in which the step could store things
         self.is_pure = True
+        self._users_code = users_code
         self._containers: list[Iterable[Any]] = []
-        self._arrays: list[tuple[Array, bytes]] = []
+        self._arrays: list[Any] = []
         self._seen: dict[int, Any] = {}
         optimizer.state  # noqa: B018 (it is made on first use, and must be found)
         self._explore([model, loss])
@@ -54,14 +63,25 @@ class Watch:
             self._explore(self._follow(_Live(partial(read, optimizer))))
         else:
             self._explore([optimizer])
-        self._containers.append(_Live(partial(map, attrgetter("_requires_grad"), self.tensors)))
-        self._contents = [*chain.from_iterable(self._containers), self]
-        self._containers.append([self])  # an end mark, so that a change of length shows
+        self._follow(_Live(partial(map, attrgetter("_requires_grad"), self.tensors)))
+        if not (self.is_pure or users_code):  # it will run eagerly, and see changes by itself
+            self._containers, self._arrays = [optimizer.params], []
+        self._follow([_END])  # so that a change of length shows
+        self._before = [list(container) for container in self._containers]
+        self._contents = [*chain.from_iterable(self._before)]
+        self._checksums = [*map(_checksum, self._arrays)]
+        self._seen.clear()
 
     def changed(self) -> bool:
         if not all(map(is_, chain.from_iterable(self._containers), self._contents)):
             return True
-        return bool(self._arrays) and any(a.tobytes() != then for a, then in self._arrays)
+        return bool(self._arrays) and [*map(_checksum, self._arrays)] != self._checksums
+
+    def changed_number(self) -> tuple[Any, Any] | None:
+        """The old and new value of a plain number that has changed, if one has."""
+        pairs = chain.from_iterable(map(zip, self._before, self._containers))
+        numbers = (pair for pair in pairs if all(isinstance(n, int | float) for n in pair))
+        return next(((old, new) for old, new in numbers if repr(old) != repr(new)), None)
 
     def _explore(self, roots: Iterable[Any]) -> None:
         unvisited = list(roots)[::-1]
@@ -75,15 +95,23 @@ class Watch:
         self._containers.append(container)
         return container
 
+    def _follow_scope(self, scope: dict[Any, Any]) -> Iterable[Any]:
+        self.scopes.append(scope)
+        return self._follow(scope.values())
+
     def _parts(self, thing: Any) -> Iterable[Any]:
         if isinstance(thing, Tensor):
-            self.tensors += [thing] if thing._node is None else []
-        elif isinstance(thing, np.ndarray):
-            self._arrays.append((thing, thing.tobytes()))
+            (self.computed if thing._node else self.tensors).append(thing)
+        elif isinstance(thing, np.ndarray) or hasattr(type(thing), "to_numpy"):
+            self._arrays.append(thing)
         elif isinstance(thing, tuple):
             return thing
-        elif isinstance(thing, list | dict | set | deque):
-            return self._follow(thing.values() if isinstance(thing, dict) else thing)
+        elif isinstance(thing, dict):
+            self._follow(thing.keys())
+            return self._follow_scope(thing)
+        elif isinstance(thing, list | set | deque):
+            self.scopes += [thing] if isinstance(thing, list) else []
+            return self._follow(thing)
         elif isinstance(thing, partial):
             return thing.func, thing.args, thing.keywords
         elif isinstance(thing, MethodType):
@@ -92,7 +120,7 @@ class Watch:
             return ()
         elif isinstance(thing, FunctionType | type):
             self.is_pure &= _package(thing) == _LIBRARY
-            return () if _is_settled(thing) else self._code_parts(thing)
+            return self._code_parts(thing) if self._users_code and not _is_settled(thing) else ()
         elif not (isinstance(thing, np.ufunc) and thing in IMPLEMENTATIONS):
             return self._object_parts(thing)
         return ()
@@ -103,12 +131,16 @@ class Watch:
         is_open = (
             package == _LIBRARY or not _is_settled(type(thing)) or type(thing) is SimpleNamespace
         )
-        if isinstance(thing, ModuleType) or not is_open:
+        if isinstance(thing, ModuleType):  # such as `config`, for the sake of `config.rate`
+            is_watched = self._users_code and not _is_settled(thing)
+            values = self._follow(vars(thing).values()) if is_watched else ()
+            return [v for v in values if not isinstance(v, ModuleType) and _is_own(v, thing)]
+        if not is_open:
             return ()
         if not hasattr(thing, "__dict__"):
             slots = getattr(thing, "__slots__", ())
             return self._follow(_Live(lambda: [getattr(thing, name, None) for name in slots]))
-        return type(thing), *self._follow(vars(thing).values())
+        return type(thing), *self._follow_scope(vars(thing))
 
     def _code_parts(self, code: Any) -> Iterable[Any]:
         """What a user's class or function can see: its attributes, closure and globals."""
@@ -116,18 +148,11 @@ class Watch:
             members = self._follow(vars(code).values())
             functions = [getattr(m, "fget", getattr(m, "__func__", m)) for m in members]
             return *code.__bases__, *functions
-        names = set(_names(code.__code__))
-        scopes = [code.__globals__]
-        scopes += [  # such as `config.rate`, after `import config`
-            vars(module)
-            for name, module in code.__globals__.items()
-            if name in names and inspect.ismodule(module) and not _is_settled(module)
-        ]
-        visible = [(scope, name) for scope in scopes for name in sorted(names) if name in scope]
-        cells = code.__closure__ or ()
+        names, cells = sorted(set(_globals_read(code.__code__))), code.__closure__ or ()
+        self.scopes.append(code.__globals__)
 
         def read() -> list[Any]:
-            return [scope.get(name) for scope, name in visible] + [*map(_contents, cells)]
+            return [*map(code.__globals__.get, names), *map(_contents, cells)]
 
         return *self._follow(_Live(read)), code.__defaults__, code.__kwdefaults__
 
@@ -143,11 +168,27 @@ def _is_settled(code: Any) -> bool:
     return _package(code) in ({_LIBRARY} if is_users_part else _SETTLED)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _is_own(value: Any, module: ModuleType) -> bool:
+    """Whether a module's entry is its data or its code, rather than something that it imported."""
+    if callable(value):
+        return getattr(value, "__module__", None) == module.__name__
+    return isinstance(value, dict | list | tuple | np.ndarray | Tensor) and value is not vars(
+        builtins
+    )
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _globals_read(constant)
+
+
+def _checksum(array: Any) -> tuple[Any, ...]:
+    """It takes no copy of a contiguous array, which might be the whole data set."""
+    array = np.ascontiguousarray(array)
+    content = array.tobytes() if array.dtype.hasobject else array.reshape(-1).view(np.uint8).data
+    return array.shape, zlib.crc32(content)
 
 
 def _contents(cell: Any) -> Any:

@@ -30,8 +30,8 @@ class Assembly:
         self._planner = Planner(lowered, target)
         for program in lowered:
             self._add(self._planner.plan(program, state, self.plans[-1].end if self.plans else 0))
-        is_one_function = all([type(part) for part in parts] == [str] for parts in self.parts)
-        self.has_loop = state > 0 and is_one_function and can_loop(self.plans)
+        self.is_one_call = all([type(part) for part in parts] == [str] for parts in self.parts)
+        self.has_loop = state > 0 and self.is_one_call and can_loop(self.plans)
         if self.has_loop:
             define_loop(self.module, self.plans, [f"@{name}" for (name,) in self.parts])
 

@@ -24,7 +24,7 @@ class NativeCode:
     def __init__(self, programs: Sequence[Program], state: int, target: Target | None) -> None:
         target = target or host()
         assembly = Assembly(programs, state, target)
-        self.plans = assembly.plans
+        self.plans, self.is_one_call = assembly.plans, assembly.is_one_call
         self._engine = load(assembly.module.text, target)
         self._team = None
         if assembly.board is not None:

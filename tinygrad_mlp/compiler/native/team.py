@@ -10,7 +10,7 @@ import ctypes
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -120,8 +120,9 @@ class Team:
         """Make a native call that works on `arena`, with helpers on duty until it returns."""
         shift = arena[self._board + _SHIFT :][:8].view(np.int64)
         try:
-            for _ in range(self._helpers):
-                _pool(os.getpid()).submit(self._work_shift, arena, int(shift[0]))
+            with suppress(RuntimeError):  # once the main thread has ended, there are no new ones
+                for _ in range(self._helpers):
+                    _pool(os.getpid()).submit(self._work_shift, arena, int(shift[0]))
             return call()
         finally:
             shift += 1
@@ -154,6 +155,8 @@ class Team:
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int) -> Any:
     """One for each process, since threads do not survive a fork."""
+    from concurrent.futures import ThreadPoolExecutor
+
     return ThreadPoolExecutor(thread_name_prefix="tinygrad_mlp")
