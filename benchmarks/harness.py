@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
 RUN_SECONDS = 1.0
-REPEATS = 4
+REPEATS = 3
 
 
 def in_own_process(function, *args):
@@ -25,9 +25,8 @@ def seconds(function, *args):
     return time.perf_counter() - start
 
 
-def seconds_each(run):
-    """The time per unit of `run(units)`: the best of several runs of about RUN_SECONDS."""
-    units = 1
+def seconds_each(run, units=1):
+    """The time per unit of `run(units)`: the best of several runs of at least that many."""
     # Twice, since a longer run than before may have had something new to compile.
     while (taken := min(seconds(run, units), seconds(run, units))) < RUN_SECONDS / 2:
         units = max(units + 1, int(units * min(30, RUN_SECONDS / taken)))

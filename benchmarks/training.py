@@ -16,6 +16,7 @@ import numpy as np
 from contenders import CONTENDERS, PEERS
 from workloads import LARGE, SMALL, drawn, of_width
 
+FEWEST_STEPS = 100  # in a timed run, so that it is steady training that is timed
 WIDTHS = [8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048]
 
 
@@ -33,7 +34,7 @@ def measure(contender, work):
     start = time.perf_counter()
     loss = train(1)
     compiling = time.perf_counter() - start - harness.seconds(train, 1)
-    step = harness.seconds_each(train) / work.batches * 1e6
+    step = harness.seconds_each(train, -(-FEWEST_STEPS // work.batches)) / work.batches * 1e6
     return Result(step, max(compiling, 0), loss, harness.peak_megabytes())
 
 
