@@ -24,8 +24,8 @@ class _Cost(NamedTuple):
 
 
 _COSTS = {
-    "eager": _Cost(0, 0, 0, 150, 20, 0.0005, 0.0015),
-    "numpy": _Cost(3_000, 550, 0, 18, 4.3, 0.00025, 0.0005),
+    "eager": _Cost(0, 0, 0, 150, 20, 0.0008, 0.0015),
+    "numpy": _Cost(3_000, 550, 0, 18, 4.3, 0.0005, 0.0005),
     "native": _Cost(100_000, 2_800, 35_000, 0, 0, 0, 0),
 }
 _SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
