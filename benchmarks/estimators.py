@@ -8,12 +8,11 @@ Each contender gets a new process for each data set, so the first fit pays for a
 
 import argparse
 import importlib
-import multiprocessing
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
+from harness import in_own_process
 from scipy import ndimage
 from sklearn import datasets
 from sklearn.exceptions import ConvergenceWarning
@@ -70,16 +69,11 @@ def measure(module, problem, seed):
     return results["test_score"].mean(), results["fit_time"][0], results["fit_time"].mean()
 
 
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def compare(problem, seeds):
     """One row of the table."""
     contenders = ("tinygrad_mlp.estimators", "sklearn.neural_network")
     runs = [
-        [in_new_process(measure, c, problem, seed) for c in contenders] for seed in range(seeds)
+        [in_own_process(measure, c, problem, seed) for c in contenders] for seed in range(seeds)
     ]
     scores, first, mean = np.mean(runs, axis=0).T
     is_fast = min(first[1] / first[0], mean[1] / mean[0]) >= SPEED_UP_GOALS.get(problem, 0)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp import extras
 from tinygrad_mlp.compiler.executable import Routine
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.mode import interpreter
@@ -33,8 +32,6 @@ def compile_step(
     True
     """
     check_arguments(model, loss, optimizer, backend)
-    if backend == "native":
-        extras.require("llvmlite", 'backend="native"')
     return TrainingStep(Step(model, loss, optimizer, backend, _check_batch))
 
 
@@ -95,10 +92,8 @@ class TrainingStep:
             backend = choose_backend(self._step, 2 * variant.calls, len(x))
         if backend not in (variant.backend, "eager"):
             variant.compiled = CompiledStep(self._step, [self._prepared(x, y)], backend)
-            variant.backend, variant.routine = (
-                backend,
-                variant.compiled.executable.all_or_nothing(0),
-            )
+            variant.routine = variant.compiled.executable.all_or_nothing(0)
+            variant.backend = backend
         variant.next_review = variant.calls + 1 + variant.calls // 4
 
     def _prepared(self, x: Array, y: Array) -> tuple[Array, Array]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp import extras
 from tinygrad_mlp.nn.layers import Dropout
 from tinygrad_mlp.nn.losses import softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
@@ -78,8 +77,6 @@ def fit(
     ):
         if number is not None:
             _check_whole(name, number, least)
-    if backend == "native":
-        extras.require("llvmlite", 'backend="native"')
     run_seed = _run_seed(seed, optimizer)
 
     with _in_training_mode(model):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeAlias
 
+from tinygrad_mlp import extras
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.mode import recording, setting
 from tinygrad_mlp.engine.tensor import Tensor
@@ -26,6 +27,8 @@ def check_arguments(model: Any, loss: Any, optimizer: Any, backend: str) -> None
         raise TypeError(
             f"optimizer must be one such as tg.Adam(model.parameters()), not {optimizer!r}."
         )
+    if backend == "native":
+        extras.require("llvmlite", 'backend="native"')
 
 
 class Step:
