@@ -134,12 +134,13 @@ def _logsumexp(x, **options):
     return np.log(np.exp(x).sum(**options))
 
 
-def _cross_entropy(labels, shape):
+def _cross_entropy(labels, shape, reduction="none"):
+    reduce = np.mean if reduction == "mean" else np.asarray
     targets = np.eye(shape[-1])[labels] if labels.dtype.kind == "i" else labels
     return case(
-        lambda x: tg.softmax_cross_entropy(x, labels, "none"),
+        lambda x: tg.softmax_cross_entropy(x, labels, reduction),
         shape,
-        oracle=lambda x: -(targets.astype(x.dtype) * np.log(_softmax(x))).sum(-1),
+        oracle=lambda x: reduce(-(targets.astype(x.dtype) * np.log(_softmax(x))).sum(-1)),
     )
 
 
@@ -268,7 +269,7 @@ _ROWS = {
     "affine": each(
         affine,
         *([(2, 3), (3, 4), (4,)], [(3,), (3, 2), (2,)], [(2, 2, 3), (3, 2), (2,)]),
-        [(0, 2), (2, 3), (3,)],
+        *([(0, 2), (2, 3), (3,)], [(1, 3), (3, 2), (2,)], [(1, 1), (1, 2), (2,)]),
         oracle=lambda x, w, b: np.einsum("...i,ij->...j", x, w) + b,
     ),
     "dot": [
@@ -404,6 +405,9 @@ _ROWS = {
         _cross_entropy(PICKS, (2, 2, 3)),
         _cross_entropy(np.array(1), (3,)),
         _cross_entropy(np.zeros(0, int), (0, 3)),
+        _cross_entropy(np.array([2, 0, 2, 1]), (4, 3), "mean"),
+        _cross_entropy(PICKS, (2, 2, 3), "mean"),
+        _cross_entropy(np.array(1), (3,), "mean"),
     ],
 }
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import lru_cache
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def walk(
     """
     tool = interpreter.get()
     totals = dict(seeds)
-    waiting = sorted([(-tensor._serial, tensor) for tensor in seeds])  # a heap, newest first
+    waiting = sorted([(-t._serial, t) for t in seeds if t._node])  # a heap, newest first
 
     while waiting:
         _, tensor = heappop(waiting)
@@ -43,8 +44,7 @@ def walk(
         yield tensor, grad
 
         node = tensor._node
-        if node is None:
-            continue
+        assert node is not None
         out, values = operands(tensor, node) if operands else (node.out, node.values)
         for position in node.wanted:
             source = node.inputs[position]
@@ -59,7 +59,11 @@ def walk(
                 totals[source] = accumulate(totals[source], share)
             else:
                 totals[source] = share
-                heappush(waiting, (-source._serial, source))
+                if source._node:
+                    heappush(waiting, (-source._serial, source))
+
+    for leaf, grad in totals.items():  # leaves pass nothing on, so they needed no turn
+        yield leaf, grad.dense() if isinstance(grad, Patch) else grad
 
 
 def conform(share: Value, node: Node, position: int) -> Value:
@@ -82,12 +86,19 @@ def conform(share: Value, node: Node, position: int) -> Value:
 def unbroadcast(grad: Value, shape: tuple[int, ...]) -> Value:
     """Undo broadcasting. An element that was used in many places gets the sum from them all."""
     added = grad.ndim - len(shape)
-    if added > 0:
+    if added == 1 and type(grad) is np.ndarray and grad.ndim == 2 and grad.dtype.char in "fd":
+        grad = _ones(len(grad), grad.dtype).dot(grad)  # a bias: several times quicker than a sum
+    elif added > 0:
         grad = grad.sum(axis=0 if added == 1 else tuple(range(added)))
     if added >= 0 and grad.shape != shape:
         stretched = tuple(axis for axis, n in enumerate(shape) if n == 1 != grad.shape[axis])
         grad = grad.sum(axis=stretched, keepdims=True)
     return grad
+
+
+@lru_cache(8)
+def _ones(length: int, dtype: np.dtype[Any]) -> Value:
+    return np.ones(length, dtype)
 
 
 def _bad_rule(node: Node, position: int, result: str) -> ValueError:

@@ -18,9 +18,9 @@ from tinygrad_mlp.ops.softmax import (
     by_columns,
     class_mask,
     cross_entropy,
+    expected,
     log_softmax,
     softmax_op,
-    surprise,
 )
 
 _SUM_TOLERANCE = 1e-3  # probabilities rounded to a few decimals are still probabilities
@@ -53,12 +53,14 @@ def softmax_cross_entropy(
         targets, shares = targets * weights, (given * weights).sum(axis=-1)
 
     if isinstance(targets, Tensor) and targets.requires_grad:
-        losses = surprise(log_softmax(logits), targets)
-    elif class_weight is None:
-        losses = cross_entropy(logits, targets)
-    else:  # the op wants rows that sum to one
+        losses = -expected(log_softmax(logits), targets)
+    elif class_weight is not None:  # the op wants rows that sum to one
         mass = targets.sum(axis=-1)
-        losses = mass * cross_entropy(logits, targets / _nonzero(mass)[..., None])
+        losses = mass * cross_entropy(logits, targets / _nonzero(mass)[..., None], average=False)
+    elif reduction == "mean" and sample_weight is None and 0 not in logits.shape:
+        return cross_entropy(logits, targets, average=True)
+    else:
+        losses = cross_entropy(logits, targets, average=False)
     return _reduce(losses, reduction, sample_weight, shares)
 
 

@@ -28,12 +28,21 @@ def _matmul_right_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
 
 matmul = ufunc_op(np.matmul, _matmul_left_rule, _matmul_right_rule)
 
+
+def _times(x: Value, y: Value) -> Value:
+    """`x @ y`. On two matrices `dot` starts sooner; but to it, a lone 0 times NaN is 0."""
+    are_matrices = type(x) is type(y) is np.ndarray and x.ndim == 2 and x.size > 1 < y.size
+    return x.dot(y) if are_matrices else x @ y
+
+
 # `x @ w + b` as one op, since on a small network recording a node costs as much as computing it.
 affine = op(
     "affine",
-    lambda x, w, b: x @ w + b,
-    lambda grad, out, x, w, b: _matmul_left_rule(grad, out, x, w),
-    lambda grad, out, x, w, b: _matmul_right_rule(grad, out, x, w),
+    lambda x, w, b: _times(x, w) + b,
+    lambda grad, out, x, w, b: _times(grad, w.T),
+    lambda grad, out, x, w, b: (
+        _times(x.T, grad) if x.ndim == 2 else _matmul_right_rule(grad, out, x, w)
+    ),
     lambda grad, out, x, w, b: grad,
 )
 

@@ -1,5 +1,6 @@
 """Softmax and its relatives. Each subtracts the largest input first, so exp cannot overflow."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from tinygrad_mlp.engine.dispatch import Value, as_value
 from tinygrad_mlp.ops.activations import as_float
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.logic import holds
-from tinygrad_mlp.ops.reductions import Axis, line_up
+from tinygrad_mlp.ops.reductions import Axis, line_up, mean
 
 
 def by_columns(x: Value) -> Value:
@@ -17,15 +18,18 @@ def by_columns(x: Value) -> Value:
     return np.asfortranarray(x) if is_narrow else x
 
 
-def _softmax(x: Value, axis: Axis) -> Value:
+def _shifted(x: Value, axis: Axis) -> Value:
     x = by_columns(x)
-    exps = np.exp(x - x.max(axis=axis, keepdims=True))
+    return x - x.max(axis=axis, keepdims=True)
+
+
+def _softmax(x: Value, axis: Axis) -> Value:
+    exps = np.exp(_shifted(x, axis))
     return exps / exps.sum(axis=axis, keepdims=True)
 
 
 def _log_softmax(x: Value, axis: Axis) -> Value:
-    x = by_columns(x)
-    shifted = x - x.max(axis=axis, keepdims=True)
+    shifted = _shifted(x, axis)
     return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 
 
@@ -37,9 +41,24 @@ def _logsumexp(x: Value, axis: Axis, keepdims: bool) -> Value:
     return total + peak.reshape(total.shape)
 
 
-def surprise(log_probabilities: Value, targets: Value) -> Value:
-    """The cross-entropy of each row. A class with target 0 adds nothing, even at log 0."""
-    return -(targets * np.where(targets != 0, log_probabilities, 0)).sum(axis=-1)
+def expected(scores: Value, targets: Value) -> Value:
+    """Each row's scores, weighted by its targets. A target of 0 adds nothing, even at log 0."""
+    return (targets * np.where(targets, scores, 0)).sum(axis=-1)
+
+
+def _cross_entropy(logits: Value, targets: Value, average: bool) -> Value:
+    shifted = _shifted(logits, -1)
+    total = np.exp(shifted).sum(axis=-1, keepdims=True)
+    losses = np.log(total)[..., 0] - expected(shifted, targets)
+    return mean.forward(losses, None, False) if average else losses
+
+
+def _cross_entropy_rule(
+    grad: Value, out: Value, logits: Value, targets: Value, average: bool
+) -> Value:
+    """The textbook's Y - T. It holds because each row of targets sums to one."""
+    per_row = grad / math.prod(logits.shape[:-1]) if average else grad[..., None]
+    return per_row * (softmax_op(logits, axis=-1) - targets)
 
 
 softmax_op = op(
@@ -57,14 +76,7 @@ logsumexp_op = op(
     _logsumexp,
     lambda grad, out, x, axis, keepdims: line_up(grad, x, axis, keepdims) * softmax(x, axis),
 )
-
-
-# The textbook's Y - T. It holds because each row of targets sums to one.
-cross_entropy = op(
-    "cross_entropy",
-    lambda logits, targets: surprise(_log_softmax(logits, -1), targets),
-    lambda grad, out, logits, targets: grad[..., None] * (softmax_op(logits, axis=-1) - targets),
-)
+cross_entropy = op("cross_entropy", _cross_entropy, _cross_entropy_rule)
 
 
 def softmax(x: Any, axis: Axis = -1) -> Any:
