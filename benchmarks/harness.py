@@ -13,10 +13,14 @@ RUN_SECONDS = 1.0
 REPEATS = 3
 
 
+def new_process():
+    """A fresh interpreter, so that no contender inherits another's threads or caches."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_own_process(function, *args):
-    """Run in a fresh interpreter, so that no contender inherits another's threads or caches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+    with new_process() as process:
+        return process.submit(function, *args).result()
 
 
 def seconds(function, *args):
@@ -25,12 +29,18 @@ def seconds(function, *args):
     return time.perf_counter() - start
 
 
-def seconds_each(run, units=1):
-    """The time per unit of `run(units)`: the best of several runs of at least that many."""
+def long_enough(run, units=1):
+    """How many units, at least those given, make `run(units)` long enough to time."""
     # Twice, since a longer run than before may have had something new to compile.
     while (taken := min(seconds(run, units), seconds(run, units))) < RUN_SECONDS / 2:
-        units = max(units + 1, int(units * min(30, RUN_SECONDS / taken)))
-    return min(taken, *(seconds(run, units) for _ in range(REPEATS - 2))) / units
+        units = max(units + 1, int(units * min(30, 0.7 * RUN_SECONDS / taken)))
+    return units
+
+
+def seconds_each(run):
+    """The time per unit of `run(units)`: the best of several runs."""
+    units = long_enough(run)
+    return min(seconds(run, units) for _ in range(REPEATS)) / units
 
 
 def seconds_per_call(function, *args):

@@ -9,6 +9,7 @@ import argparse
 import math
 import secrets
 import time
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import harness
@@ -17,6 +18,7 @@ from contenders import CONTENDERS, PEERS
 from workloads import LARGE, SMALL, drawn, of_width
 
 FEWEST_STEPS = 100  # in a timed run, so that it is steady training that is timed
+SETTLING_SECONDS = 0.15  # for the last contender's threads to stop spinning
 WIDTHS = [8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048]
 
 
@@ -27,23 +29,37 @@ class Result(NamedTuple):
     megabytes: float
 
 
-def measure(contender, work):
+def prepare(contender, work):
+    """Make this process the contender's. Return all of its Result but the step, if it has one."""
+    global _timed_run
     train = CONTENDERS[contender](work)
     if train is None:
         return None
     start = time.perf_counter()
     loss = train(1)
     compiling = time.perf_counter() - start - harness.seconds(train, 1)
-    step = harness.seconds_each(train, -(-FEWEST_STEPS // work.batches)) / work.batches * 1e6
-    return Result(step, max(compiling, 0), loss, harness.peak_megabytes())
+    epochs = harness.long_enough(train, -(-FEWEST_STEPS // work.batches))
+    _timed_run = train, epochs, epochs * work.batches
+    return Result(math.inf, max(compiling, 0), loss, harness.peak_megabytes())
+
+
+def take_turn():
+    train, epochs, steps = _timed_run
+    return harness.seconds(train, epochs) / steps * 1e6
 
 
 def compare(work, contenders, rounds):
     """Each contender's best result. They take turns, so a slow spell cannot single one out."""
-    results = {}
-    for name in contenders * rounds:
-        if (result := harness.in_own_process(measure, name, work)) is not None:
-            results[name] = min(result, results.get(name, result))
+    results, processes = {}, {}
+    with ExitStack() as running:
+        for name in contenders:
+            processes[name] = running.enter_context(harness.new_process())
+            if result := processes[name].submit(prepare, name, work).result():
+                results[name] = result
+        for name in [*results] * rounds:
+            time.sleep(SETTLING_SECONDS)
+            step = processes[name].submit(take_turn).result()
+            results[name] = results[name]._replace(step=min(step, results[name].step))
     # Equal losses show that all did the same work. Random masks and orders are each tool's own.
     losses = {n: r.loss for n, r in results.items() if n not in ("scikit-learn", "BLAS alone")}
     tolerance = 0.2 if work.shuffle or work.dropout else 1e-3
@@ -134,7 +150,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("suite", nargs="?", choices=suites, default="standard")
-    parser.add_argument("--rounds", type=int, default=1, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument("--count", type=int, default=12, help="how many untuned networks")
     parser.add_argument("--chart", help="where to draw the widths")

@@ -12,8 +12,12 @@ FAR = 40  # beyond this many standard deviations the density is zero, even in fl
 _CENTRE = 4
 
 
+def _near(x: Value) -> Value:
+    return np.minimum(np.maximum(x, -FAR), FAR)
+
+
 def normal_density(x: Value) -> Value:
-    x = np.minimum(np.maximum(x, -FAR), FAR)
+    x = _near(x)
     return np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
 
 
@@ -41,7 +45,7 @@ def _tail_polynomial(degree: int) -> list[float]:
 
 
 def _normal_cdf(x: Value) -> Value:
-    distance = np.minimum(abs(x), FAR)
+    distance = abs(_near(x))
     shrink = 1 / (distance + _CENTRE)
     t = (distance - _CENTRE) * shrink
     polynomial, *coefficients = _tail_polynomial(23 if x.dtype.itemsize > 4 else 9)

@@ -20,7 +20,8 @@ def exp(x: Vector) -> Vector:
     both, rest = _split(clamped, 2 * (limits.maxexp - 1))
     # 2**n may itself be out of range when the result is not, so it is applied in two halves.
     half = both >> 1
-    return (rest + 1) * _from_exponent(half) * _from_exponent(both - half)
+    first, second = _from_exponent(half), _from_exponent(both - half)
+    return first.times_plus(rest, first) * second
 
 
 def expm1(x: Vector) -> Vector:

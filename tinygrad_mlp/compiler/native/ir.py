@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from itertools import chain, zip_longest
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 BOOL = np.dtype(bool)
 Index: TypeAlias = int | str  # a known number, or the name of an i64
+Item = TypeVar("Item")
 
 
 def element_type(dtype: np.dtype[Any]) -> str:
@@ -81,6 +83,24 @@ class Function:
             ),
         ]
         self.start_block(after)
+
+    def side_by_side(self, write: Callable[[Item], Item], items: Iterable[Item]) -> list[Item]:
+        """`map(write, items)`, with their instructions dealt out in turn, so that they overlap."""
+        lines, streams, results = self._lines, [], []
+        for item in items:
+            self._lines = []
+            results.append(write(item))
+            streams.append(self._lines)
+        self._lines = lines
+        lines += filter(None, chain(*zip_longest(*streams)))
+        return results
+
+    def choose(self, number: Index, when: int, then: int, otherwise: int) -> Index:
+        """`then if number == when else otherwise`."""
+        if isinstance(number, int) or then == otherwise:
+            return then if number == when else otherwise
+        is_equal = self.let(f"icmp eq i64 {number}, {when}")
+        return self.let(f"select i1 {is_equal}, i64 {then}, i64 {otherwise}")
 
     def index(self, start: int, number: Index, stride: int) -> Index:
         """`start + number * stride`."""

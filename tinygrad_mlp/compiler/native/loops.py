@@ -1,7 +1,7 @@
 """The kernel of a task of elementwise steps and reductions: one nest of loops over its shape.
 
-The innermost axis is taken a vector at a time. Its last few elements get a narrower vector, so
-nothing outside an array is ever read or written.
+The innermost axis is taken a few vectors at a time. Where they do not fit it exactly they overlap,
+so every vector is whole, and nothing outside an array is ever read or written.
 """
 
 from collections import Counter
@@ -18,7 +18,11 @@ from tinygrad_mlp.compiler.tasks import Task
 
 LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
 _SLOW_STEPS = {"divide": 6, "sqrt": 10}
+# Relative time per vector, by how many go side by side: few wait on their own results, and many
+# run out of registers.
+_GROUP_COSTS = {1: 1.6, 2: 1.2, 3: 1.07, 4: 1.0, 5: 1.04}
 Pointers = dict[Var, str]
+Values = dict[Var, Vector]
 
 
 class _Axis(NamedTuple):
@@ -27,12 +31,37 @@ class _Axis(NamedTuple):
     strides: dict[Var, int]
 
 
-class _Stretch(NamedTuple):
-    """A part of the innermost axis: `vectors` of `lanes` elements, from `start`."""
+class _Slot(NamedTuple):
+    """One vector of a group. In group number `when` it is moved by `shift`, back into the row."""
 
     start: int
-    vectors: int
+    when: int
+    shift: int
+
+
+class _Cover(NamedTuple):
+    """How vectors cover a row: in `groups` groups, each of these `slots`.
+
+    The row's last vector is moved back to end where the row does, and vectors too many repeat its
+    first. So they overlap only within a group, which loads all that it needs before it stores.
+    """
+
     lanes: int
+    groups: int
+    slots: list[_Slot]
+
+    @classmethod
+    def of(cls, length: int, lanes: int, sparingly: bool) -> "_Cover":
+        lanes = min(lanes, 1 << (length.bit_length() - 1))
+        vectors, overhang = -(-length // lanes), -length % lanes
+        sizes = [*_GROUP_COSTS][overhang > 0 :][: 1 if sparingly else None]
+        size = min(sizes, key=lambda size: -(-vectors // size) * size * _GROUP_COSTS[size])
+        groups, spare = -(-vectors // size), -vectors % size
+        starts = [(k - spare) * lanes for k in range(size)]
+        slots = [_Slot(start, 0, max(-start, 0)) for start in starts]
+        if overhang:
+            slots[-1] = _Slot(starts[-1], groups - 1, -overhang)
+        return cls(lanes, groups, slots)
 
 
 def work_per_element(task: Task) -> int:
@@ -63,12 +92,12 @@ class LoopKernel:
 
         *outer, self._inner = self._axes(task, fastest)
         self._across = [axis for axis in outer if axis.is_reduced]
-        stretches = self._stretches(task, target)
+        self._cover = self._covered(task, target)
         with self._loops([axis for axis in outer if not axis.is_reduced], pointers, []) as row:
             if self._inner.is_reduced:
-                self._reduce_along_lanes(row, stretches)
+                self._reduce_along_lanes(row)
             else:
-                self._keep_lanes(row, stretches)
+                self._keep_lanes(row)
 
     def _axes(self, task: Task, fastest: int | None) -> list[_Axis]:
         """The axes to loop over, slowest first. Neighbours that every array runs through as one
@@ -86,48 +115,72 @@ class LoopKernel:
             axes.append(axis)
         return axes or [_Axis(1, False, dict.fromkeys(self._places, 0))]
 
-    def _stretches(self, task: Task, target: Target) -> list[_Stretch]:
-        """Several registers at once keep the processor busy while each waits on its last step."""
+    def _covered(self, task: Task, target: Target) -> _Cover:
+        """Several vectors at once keep the processor busy while each waits on its last step."""
         sizes = [var.dtype.itemsize for var in task.steps if var.dtype.kind == "f"]
-        width = target.vector_bytes // min(sizes, default=4)
         is_scattered = any(stride not in (0, 1) for stride in self._inner.strides.values())
-        most = 1 if is_scattered or work_per_element(task) > 60 else 4
-        vectors, leftover = divmod(self._inner.length, width)
-        # A group that divides them evenly spares a copy of the loop's body, and compile time.
-        even = [n for n in range(2, most + 1) if vectors % n == 0]
-        together = max(even, default=most) if vectors > most else max(vectors, 1)
-        groups, spare = divmod(vectors, together)
-        stretches = [
-            _Stretch(0, groups, together * width),
-            _Stretch(groups * together * width, spare, width),
-            _Stretch(vectors * width, min(leftover, 1), leftover),
-        ]
-        return [stretch for stretch in stretches if stretch.vectors]
+        lanes = target.vector_bytes // min(sizes, default=4)
+        return _Cover.of(self._inner.length, lanes, sparingly=is_scattered)
 
-    def _keep_lanes(self, row: Pointers, stretches: list[_Stretch]) -> None:
-        for stretch in stretches:
-            with self._along(stretch, row, []) as top:
-                totals = self._identities(stretch.lanes)
-                with self._loops(self._across, top, totals) as pointers:
-                    totals[:] = self._body(pointers, stretch.lanes, totals)
-                for reduction, total in zip(self._reductions, totals, strict=True):
-                    self._store(total, reduction, top)
-
-    def _reduce_along_lanes(self, row: Pointers, stretches: list[_Stretch]) -> None:
+    def _keep_lanes(self, row: Pointers) -> None:
         count = len(self._reductions)
-        totals = [total for stretch in stretches for total in self._identities(stretch.lanes)]
-        with self._loops(self._across, row, totals) as start:
-            for k, stretch in enumerate(stretches):
-                own = totals[k * count : (k + 1) * count]
-                with self._along(stretch, start, own) as pointers:
-                    own[:] = self._body(pointers, stretch.lanes, own)
-                totals[k * count : (k + 1) * count] = own
-        for k, reduction in enumerate(self._reductions):
-            _fold(reduction, totals[k::count]).store(row[reduction])
+        with self.function.loop(self._cover.groups) as group:
+            top = self._moved(row, self._inner, group, self._cover.lanes * len(self._cover.slots))
+            offsets = self._offsets(group)
+            totals = self._identities() * len(offsets)
+            with self._loops(self._across, top, totals) as at:
+                pairs = [
+                    (r, values) for values in self._body(at, offsets) for r in self._reductions
+                ]
+                totals[:] = [
+                    self._taken_in(*pair, t) for pair, t in zip(pairs, totals, strict=True)
+                ]
+            for k, total in enumerate(totals):
+                self._store(total, self._reductions[k % count], top, offsets[k // count])
 
-    def _identities(self, lanes: int) -> list[Vector]:
-        constant = self.function.constant
+    def _reduce_along_lanes(self, row: Pointers) -> None:
+        totals, cover = self._identities(), self._cover
+        with (
+            self._loops(self._across, row, totals) as start,
+            self.function.loop(cover.groups, totals) as group,
+        ):
+            at = self._moved(start, self._inner, group, cover.lanes * len(cover.slots))
+            results = self._body(at, self._offsets(group))
+            for k, reduction in enumerate(self._reductions):
+                part = None
+                for slot, values in zip(cover.slots, results, strict=True):
+                    if slot.shift and reduction.kind == "sum":
+                        term = self._without_repeats(
+                            self._value(reduction.args[0], values), slot, group
+                        )
+                        part = term if part is None else part + term
+                    else:
+                        part = self._taken_in(reduction, values, part)
+                assert part is not None
+                totals[k] = primitives.combine(reduction, totals[k], part)
+        for reduction, total in zip(self._reductions, totals, strict=True):
+            while half := total.lanes // 2:
+                halves = total.pick(range(half)), total.pick(range(half, 2 * half))
+                total = primitives.combine(reduction, *halves)
+            total.store(row[reduction])
+
+    def _without_repeats(self, term: Vector, slot: _Slot, group: Index) -> Vector:
+        """Zero in the lanes that another vector has too."""
+        lanes = term.lanes
+        kept = [k if slot.shift < 0 and k >= -slot.shift else lanes + k for k in range(lanes)]
+        trimmed = term.pick(kept, term.like(0))
+        if isinstance(group, int):
+            return trimmed
+        is_moved = self.function.let(f"icmp eq i64 {group}, {slot.when}")
+        return term.let(f"select i1 {is_moved}, {trimmed}, {term}")
+
+    def _identities(self) -> list[Vector]:
+        constant, lanes = self.function.constant, self._cover.lanes
         return [constant(primitives.identity(r), r.dtype, lanes) for r in self._reductions]
+
+    def _offsets(self, group: Index) -> list[Index]:
+        choose, slots = self.function.choose, self._cover.slots
+        return [choose(group, when, start + shift, start) for start, when, shift in slots]
 
     @contextmanager
     def _loops(self, axes: list[_Axis], at: Pointers, carried: list[Vector]) -> Iterator[Pointers]:
@@ -138,12 +191,6 @@ class LoopKernel:
                 )
             yield at
 
-    @contextmanager
-    def _along(self, stretch: _Stretch, at: Pointers, carried: list[Vector]) -> Iterator[Pointers]:
-        at = self._moved(at, self._inner, stretch.start)
-        with self.function.loop(stretch.vectors, carried) as index:
-            yield self._moved(at, self._inner, index, stretch.lanes)
-
     def _moved(self, at: Pointers, axis: _Axis, index: Index, times: int = 1) -> Pointers:
         return {
             var: self.function.advance(
@@ -152,61 +199,60 @@ class LoopKernel:
             for var, pointer in at.items()
         }
 
-    def _body(self, at: Pointers, lanes: int, totals: list[Vector]) -> list[Vector]:
-        """Load, compute and store one vector of every array; return the new running totals."""
-        values = {
-            var: self.function.load(at[var], var.dtype, lanes, self._inner.strides[var])
-            for var in self._loaded
-        }
-
-        def value(var: Var) -> Vector:
-            if var in values:
-                return values[var]
-            assert var.constant is not None
-            return self.function.constant(var.constant.item(), var.dtype, lanes)
-
-        def plus(term: Var, addend: Vector, negate: bool = False) -> Vector:
-            x, y = map(value, term.args)
-            return (-x if negate else x).times_plus(y, addend)
-
-        for step in self._steps:
-            if step.kind in ("add", "subtract") and self._is_bare_product(step.args[1]):
-                values[step] = plus(step.args[1], value(step.args[0]), step.kind == "subtract")
-            elif step.kind == "add" and self._is_bare_product(step.args[0]):
-                values[step] = plus(step.args[0], value(step.args[1]))
-            else:
-                values[step] = primitives.evaluate(step, [value(arg) for arg in step.args])
+    def _body(self, at: Pointers, offsets: list[Index]) -> list[Values]:
+        """Load, compute and store a vector of every array at each of `offsets`."""
+        results = self.function.side_by_side(self._computed, [self._load(at, k) for k in offsets])
         for step in self._stored:  # only now, since a result may take the place of an operand
-            self._store(values[step], step, at)
-        return [
-            plus(reduction.args[0], total)
-            if reduction.kind == "sum" and self._is_bare_product(reduction.args[0])
-            else primitives.combine(reduction, total, value(reduction.args[0]))
-            for reduction, total in zip(self._reductions, totals, strict=True)
-        ]
+            for offset, values in zip(offsets, results, strict=True):
+                self._store(values[step], step, at, offset)
+        return results
+
+    def _load(self, at: Pointers, offset: Index) -> Values:
+        load, lanes, strides = self.function.load, self._cover.lanes, self._inner.strides
+        at = self._moved({var: at[var] for var in self._loaded}, self._inner, offset)
+        return {var: load(pointer, var.dtype, lanes, strides[var]) for var, pointer in at.items()}
+
+    def _computed(self, values: Values) -> Values:
+        for step in self._steps:
+            args = [self._value(arg, values) for arg in step.args]
+            if step.kind in ("add", "subtract") and self._is_bare_product(step.args[1]):
+                x, y = (self._value(factor, values) for factor in step.args[1].args)
+                values[step] = (-x if step.kind == "subtract" else x).times_plus(y, args[0])
+            elif step.kind == "add" and self._is_bare_product(step.args[0]):
+                values[step] = self._product_plus(step.args[0], values, args[1])
+            else:
+                values[step] = primitives.evaluate(step, args)
+        return values
+
+    def _value(self, var: Var, values: Values) -> Vector:
+        if var in values:
+            return values[var]
+        assert var.constant is not None
+        return self.function.constant(var.constant.item(), var.dtype, self._cover.lanes)
+
+    def _taken_in(self, reduction: Var, values: Values, total: Vector | None) -> Vector:
+        """`total`, with one more vector of what is being reduced."""
+        term = reduction.args[0]
+        if total is None:
+            return self._value(term, values)
+        if reduction.kind == "sum" and self._is_bare_product(term):
+            return self._product_plus(term, values, total)
+        return primitives.combine(reduction, total, self._value(term, values))
+
+    def _product_plus(self, product: Var, values: Values, addend: Vector) -> Vector:
+        x, y = (self._value(factor, values) for factor in product.args)
+        return x.times_plus(y, addend)
 
     def _is_bare_product(self, var: Var) -> bool:
         """Whether `var` is a product that only one step sees, and so need not be rounded first."""
         is_product = var.kind == "multiply" and var.dtype.kind == "f"
         return is_product and var not in self._places and self._uses[var] == 1
 
-    def _store(self, vector: Vector, var: Var, at: Pointers) -> None:
-        stride = self._inner.strides[var]
-        if stride == 1 or vector.lanes == 1:
-            vector.store(at[var])
+    def _store(self, vector: Vector, var: Var, at: Pointers, offset: Index) -> None:
+        size = self._inner.strides[var] * var.dtype.itemsize
+        start = self.function.advance(at[var], offset, size)
+        if size == var.dtype.itemsize or vector.lanes == 1:
+            vector.store(start)
             return
         for lane in range(vector.lanes):
-            place = self.function.advance(at[var], lane, stride * var.dtype.itemsize)
-            vector.pick([lane]).store(place)
-
-
-def _fold(reduction: Var, vectors: list[Vector]) -> Vector:
-    """Combine all the lanes of `vectors` into one, halving the widest each time."""
-    while len(vectors) > 1 or vectors[0].lanes > 1:
-        widest, *vectors = sorted(vectors, key=lambda vector: -vector.lanes)
-        if vectors and vectors[0].lanes == widest.lanes:
-            vectors[0] = primitives.combine(reduction, widest, vectors[0])
-        else:
-            cut = 1 << ((widest.lanes - 1).bit_length() - 1)
-            vectors += [widest.pick(range(cut)), widest.pick(range(cut, widest.lanes))]
-    return vectors[0]
+            vector.pick([lane]).store(self.function.advance(start, lane, size))

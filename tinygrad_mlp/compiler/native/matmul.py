@@ -27,6 +27,21 @@ class _Cursor(NamedTuple):
     right: int
 
 
+class _Run(NamedTuple):
+    """Some rows of a matrix from `corner` on, and the columns at which their vectors start."""
+
+    corner: _Cursor
+    starts: list[Index]
+
+
+class _Shares(NamedTuple):
+    """`many` equal parts of something, one after another from `start`."""
+
+    start: int
+    many: int
+    size: int
+
+
 class MatmulKernel:
     """`function` takes (a, b, out, scratch). `b` and `out` have adjacent elements along rows."""
 
@@ -34,11 +49,12 @@ class MatmulKernel:
         self.function = f = Function()
         self._target, self._dtype, size = target, out.dtype, out.dtype.itemsize
         (self._rows, depth), columns = a.shape, out.shape[1]
-        self._strips = _strips(self._rows, columns, target.vector_bytes // size, target)
+        self._columns, self._lanes = columns, min(columns, target.vector_bytes // size)
+        self._strips = _strips(self._rows, columns, self._lanes, target)
         blocks = -(-depth // _BLOCK_DEPTH)
         self._block = block = -(-depth // blocks)
 
-        widest = sum(self._strips[0][2])
+        widest = self._strips[0].size * self._lanes
         self._packs_b = block * b.strides[0] * size > _NEAREST_CACHE and self._rows >= 24
         self._a_by_columns = a.strides[0] == 1
         if self._a_by_columns:
@@ -69,7 +85,7 @@ class MatmulKernel:
 
     def _each_band(self) -> Iterator[tuple[Index, int]]:
         """Loop over bands of rows, giving each one's first row and height."""
-        for top, count, height in _bands(self._rows, len(self._strips[0][2]), self._target):
+        for top, count, height in _bands(self._rows, self._strips[0].size, self._target):
             with self.function.loop(count) as number:
                 yield self.function.index(top, number, height), height
 
@@ -98,77 +114,86 @@ class MatmulKernel:
         f, size = self.function, self._dtype.itemsize
         if self._packs_a:
             self._pack_a(a)
-        for first, count, lanes in self._strips:
+        for vector, count, across in self._strips:
+            first, width = vector * self._lanes, across * self._lanes
+            adjacent: list[Index] = [*range(0, width, self._lanes)]
+            overhang = max(0, first + count * width - self._columns)
             with f.loop(count) as number:
-                left = f.index(first, number, sum(lanes))
-                strip = self._at(b, 0, left)
+                left = f.index(first, number, width)
+                # The very last vector is moved back to end where the rows do.
+                last = f.choose(
+                    number, count - 1, width - self._lanes - overhang, width - self._lanes
+                )
+                starts = [*adjacent[:-1], last]
+                strip = _Run(self._at(b, 0, left), starts)
                 if self._packs_b:
-                    source, strip = strip, _Cursor("%p3", sum(lanes) * size, size)
+                    source, strip = strip, _Run(_Cursor("%p3", width * size, size), adjacent)
                     with f.loop(self._depth) as k:
-                        self._store_row(strip, k, self._load_row(source, k, lanes))
-                        f.prefetch(self._at(source, k, 2 * sum(lanes) - 1).pointer)
+                        self._store_row(strip, k, self._load_row(source, k))
+                        f.prefetch(self._at(source.corner, k, 2 * width - 1).pointer)
                 for top, height in self._each_band():
-                    band = self._band_of(a, top, height)
-                    self._tile(band, strip, self._at(out, top, left), height, lanes)
+                    tile = _Run(self._at(out, top, left), starts)
+                    self._tile(self._band_of(a, top, height), strip, tile, height)
 
-    def _load_row(self, matrix: _Cursor, row: Index, lanes: list[int]) -> list[Vector]:
-        start = self._at(matrix, row, 0)
-        pointers = [self._at(start, 0, j * lanes[0]).pointer for j in range(len(lanes))]
-        return [self.function.load(p, self._dtype, n) for p, n in zip(pointers, lanes, strict=True)]
+    def _vectors_of(self, run: _Run, row: Index) -> list[str]:
+        start = self._at(run.corner, row, 0)
+        return [self._at(start, 0, column).pointer for column in run.starts]
 
-    def _store_row(self, matrix: _Cursor, row: Index, vectors: list[Vector]) -> None:
-        start = self._at(matrix, row, 0)
-        for j, vector in enumerate(vectors):
-            vector.store(self._at(start, 0, j * vectors[0].lanes).pointer)
+    def _load_row(self, run: _Run, row: Index) -> list[Vector]:
+        return [self.function.load(p, self._dtype, self._lanes) for p in self._vectors_of(run, row)]
 
-    def _tile(self, a: _Cursor, b: _Cursor, out: _Cursor, height: int, lanes: list[int]) -> None:
-        f, across = self.function, len(lanes)
-        sums = [f.constant(0, self._dtype, n) for n in lanes * height]
+    def _store_row(self, run: _Run, row: Index, vectors: list[Vector]) -> None:
+        for vector, pointer in zip(vectors, self._vectors_of(run, row), strict=True):
+            vector.store(pointer)
+
+    def _tile(self, a: _Cursor, b: _Run, out: _Run, height: int) -> None:
+        f, across = self.function, len(out.starts)
+        sums = [f.constant(0, self._dtype, self._lanes)] * (height * across)
         for i in range(height) if self._packs_b else ():
-            for column in (0, sum(lanes) - 1):
-                f.prefetch(self._at(out, i, column).pointer)
+            for column in (0, across * self._lanes - 1):
+                f.prefetch(self._at(out.corner, i, column).pointer)
         with f.loop(self._depth, sums) as k:
-            numbers, runs = self._at(a, 0, k), self._load_row(b, k, lanes)
+            numbers, runs = self._at(a, 0, k), self._load_row(b, k)
             for i in range(height):
-                number = f.load(self._at(numbers, i, 0).pointer, self._dtype, 1)
+                number = f.load(self._at(numbers, i, 0).pointer, self._dtype, self._lanes, stride=0)
                 for cell, run in enumerate(runs, i * across):
-                    sums[cell] = number.pick([0] * run.lanes).times_plus(run, sums[cell])
+                    sums[cell] = number.times_plus(run, sums[cell])
         for i in range(height):
             row = sums[i * across : (i + 1) * across]
             if self._is_first is not None:  # later blocks add to what the earlier ones left
-                pairs = zip(row, self._load_row(out, i, lanes), strict=True)
+                pairs = zip(row, self._load_row(out, i), strict=True)
                 row = [
                     new.let(f"select i1 {self._is_first}, {new}, {new + old}") for new, old in pairs
                 ]
             self._store_row(out, i, row)
 
 
-def _strips(
-    rows: int, columns: int, lanes: int, target: Target
-) -> list[tuple[int, int, list[int]]]:
-    """(first column, count, lanes of each vector) of the strips that cover `columns`."""
+def _strips(rows: int, columns: int, lanes: int, target: Target) -> list[_Shares]:
+    """Nearly equal strips that cover `columns`, counted in vectors."""
     vectors = -(-columns // lanes)
+    # A last vector that overlaps the one before must share its tile, or sums are added twice.
+    fewest = 2 if columns % lanes else 1
+    ways = [_shares(vectors, widest) for widest in range(1, _WIDEST + 1)]
 
-    def cost(across: int) -> float:
+    def cost(strips: list[_Shares]) -> float:
         """Half cycles per step of the inner dimension, at two loads and two sums a cycle."""
         return sum(
-            strips * bands * (max(height * wide, height + wide, _IN_FLIGHT) + 0.5)
-            for strips, wide in ((vectors // across, across), (1, vectors % across))
-            for _, bands, height in _bands(rows, across, target)
-            if wide
+            count * bands * (max(height * across, height + across, _IN_FLIGHT) + 0.5)
+            for _, count, across in strips
+            for _, bands, height in _bands(rows, strips[0].size, target)
         )
 
-    across = min(range(1, min(vectors, _WIDEST) + 1), key=cost)
-    whole, leftover = divmod(columns, across * lanes)
-    last = [lanes] * (leftover // lanes) + [leftover % lanes] * (leftover % lanes > 0)
-    strips = [(0, whole, [lanes] * across), (columns - leftover, min(leftover, 1), last)]
-    return [strip for strip in strips if strip[1]]
+    return min((strips for strips in ways if strips[-1].size >= fewest), key=cost)
 
 
-def _bands(rows: int, across: int, target: Target) -> list[tuple[int, int, int]]:
-    """(first row, count, height) of nearly equal bands, as tall as the registers allow."""
-    tallest = min((target.registers - across - 1) // across, _IN_FLIGHT)
-    bands = -(-rows // tallest)
-    height, taller = divmod(rows, bands)
-    both = [(0, taller, height + 1), (taller * (height + 1), bands - taller, height)]
-    return [band for band in both if band[1]]
+def _bands(rows: int, across: int, target: Target) -> list[_Shares]:
+    """Nearly equal bands of rows, as tall as the registers allow."""
+    return _shares(rows, min((target.registers - across - 1) // across, _IN_FLIGHT))
+
+
+def _shares(total: int, most: int) -> list[_Shares]:
+    """The fewest nearly equal parts of `total` that are at most `most`; the larger ones first."""
+    parts = -(-total // most)
+    size, larger = divmod(total, parts)
+    both = [_Shares(0, larger, size + 1), _Shares(larger * (size + 1), parts - larger, size)]
+    return [share for share in both if share.many]

@@ -106,7 +106,14 @@ def is_supported(step: Var) -> bool:
 
 
 def evaluate(step: Var, args: list[Vector]) -> Vector:
-    return args[0].astype(step.dtype) if step.kind == "astype" else _PRIMITIVES[step.kind][1](*args)
+    if step.kind == "astype":
+        return args[0].astype(step.dtype)
+    bound = scalar_of(step.args[1]) if step.kind in ("maximum", "minimum") else None
+    if bound is not None and not math.isnan(bound):  # so a NaN need only stay as it is
+        relation = "l" if step.kind == "maximum" else "g"
+        relation += "t" if bound else "e"  # a tie matters only between 0.0 and -0.0
+        return args[0].unless(args[0].compare(relation, args[1]), args[1])
+    return _PRIMITIVES[step.kind][1](*args)
 
 
 def combine(reduction: Var, x: Vector, y: Vector) -> Vector:

@@ -60,12 +60,17 @@ def load(text: str, target: Target) -> Any:
     """Compile IR into this process. The code lives as long as the engine that is returned.
 
     The IR is written already vectorized and unrolled, so it skips LLVM's optimizer, which would
-    take longer than all the rest.
+    take longer than all the rest. It skips the instruction scheduler too, which would undo the
+    overlapping of long chains in order to save a few registers.
     """
     with _llvm_in_use:
         module = llvm.parse_assembly(text, llvm.create_context())
         module.triple = target.triple
         module.verify()
         engine = llvm.create_mcjit_compiler(module, target.machine())
-        engine.finalize_object()
+        llvm.set_option("", "-enable-misched=false")
+        try:
+            engine.finalize_object()
+        finally:  # options hold for the whole process, and Numba may be using LLVM too
+            llvm.set_option("", "-enable-misched=true")
         return engine
