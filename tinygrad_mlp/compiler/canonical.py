@@ -13,6 +13,7 @@ from tinygrad_mlp.compiler.simplify import Simplifier
 from tinygrad_mlp.ops.reductions import axes_of
 
 REDUCTIONS = ("sum", "max", "min", "any", "all", "count_nonzero")
+COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 class Canonicalizer(Simplifier):
@@ -31,7 +32,7 @@ class Canonicalizer(Simplifier):
             widens = kind == "sum" and source.dtype != step.dtype
             if widens or step.settings != {"axis": axes, "keepdims": True}:
                 return self.reshaped(self.reduced(kind, source, axes, step.dtype), step.shape)
-        elif kind == "index" and all(map(_keeps_everything, step.settings["key"])):
+        elif kind == "index" and step.size == step.args[0].size and _keeps_order(step):
             return self.reshaped(step.args[0], step.shape)
         return super().rewrite(step)
 
@@ -63,5 +64,6 @@ def _weak(number: Any) -> Any:
     return np.dtype(bool) if isinstance(number, bool) else type(number)
 
 
-def _keeps_everything(part: Any) -> bool:
-    return part is None or part is Ellipsis or part == slice(None)
+def _keeps_order(index: Var) -> bool:
+    parts = (part for part in index.settings["key"] if type(part) is not int)
+    return all(part is None or part is Ellipsis or part == slice(None) for part in parts)

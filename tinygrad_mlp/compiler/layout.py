@@ -44,6 +44,8 @@ def row_wise(program: Program, batch: list[Var]) -> set[Var]:
             parents = [var for var in step.sources if step.is_elementwise and var.ndim == step.ndim]
         if any(var in rows and var.shape[:1] == step.shape[:1] for var in parents):
             rows.add(step)
+        elif step.kind == "index" and step.args[0] in batch and step.ndim == step.args[0].ndim:
+            rows.add(step)  # some of them
     for step in reversed(program.steps):  # and what is combined with them, such as a mask
         if step in rows and step.is_elementwise:
             rows.update(var for var in step.sources if var.shape == step.shape)
@@ -61,7 +63,7 @@ class Arrangement:
         self, program: Program, by_columns: set[Var], in_vectors: Callable[[Var], bool]
     ) -> None:
         self._layouts: dict[Var, Layout] = {}
-        self._copies: dict[tuple[Var, str], Var] = {}
+        self._copies: dict[tuple[Var, str, int | None], Var] = {}
         self._steps: list[Var] = []
         current: dict[Var, Var] = {}
         for old in program.steps:
@@ -97,7 +99,7 @@ class Arrangement:
             try:
                 view = np.reshape(array, step.shape, copy=False)
             except ValueError:
-                return self._add_view(step.with_args([self._copy(source, "C")]))
+                return self._add_view(step.with_args([self._copy(source, "C", step)]))
         elif step.kind == "index":
             key = step.settings["key"]
             view = array[key if Ellipsis in key else (*key, Ellipsis)]
@@ -115,23 +117,25 @@ class Arrangement:
         axis = 0 if order == "F" else 1
         if step.kind == "matmul":  # the other operand is read one number at a time
             if self[args[axis]].strides[axis] != 1:
-                args[axis] = self._copy(args[axis], order)
+                args[axis] = self._copy(args[axis], order, step)
         elif step.is_elementwise and step.ndim == 2 and min(step.shape) > 1:
             for position, arg in enumerate(args):
                 if arg.shape == step.shape and self[arg].strides[1 - axis] == 1:
                     crosswise = abs(self[arg].strides[axis]) > 1
-                    args[position] = self._copy(arg, order) if crosswise else arg
+                    args[position] = self._copy(arg, order, step) if crosswise else arg
         return step.with_args(args)
 
-    def _copy(self, var: Var, order: str) -> Var:
-        if (var, order) not in self._copies:
+    def _copy(self, var: Var, order: str, reader: Var) -> Var:
+        """Each shard makes its own, which is quicker than fetching one from another core."""
+        if (key := (var, order, reader.shard)) not in self._copies:
             if var.constant is not None:
                 copy = Var(var.shape, var.dtype, constant=var.constant)
                 self._layouts[copy] = _packed(copy, order)
             else:
-                copy = self._add(Var(var.shape, var.dtype, OPS["copy"], (var,)), order)
-            self._copies[var, order] = copy
-        return self._copies[var, order]
+                copy = Var(var.shape, var.dtype, OPS["copy"], (var,), shard=reader.shard)
+                self._add(copy, order)
+            self._copies[key] = copy
+        return self._copies[key]
 
     def _owned(self, var: Var) -> Var:
         """`var` as all of a step's result, row by row, as an output must be."""

@@ -82,6 +82,10 @@ class Plan:
         address = self._addresses[base] + offset * var.dtype.itemsize
         return Place(address, var.shape, strides, var.dtype)
 
+    def home(self, var: Var) -> int:
+        """The address of the whole array of which `var` is a view."""
+        return self._addresses[self._layouts[var].base]
+
     def is_stored(self, step: Var) -> bool:
         """Whether the step's result goes to memory, rather than only to others in its loop."""
         return step in self._addresses
@@ -122,7 +126,7 @@ class Plan:
 
     def _allocate(self, outputs: set[Var]) -> None:
         """Hand memory on as soon as it is free: what was just used is still in the cache."""
-        free: dict[int, list[int]] = defaultdict(list)
+        free: dict[tuple[int, int | None], list[int]] = defaultdict(list)
         for task in self.tasks:
             bases = dict.fromkeys(self._layouts[var].base for var in task.operands)
             dying = [v for v in bases if v.op and self._last_reader[v] is task and v not in outputs]
@@ -134,10 +138,10 @@ class Plan:
                     dying.remove(heir)
                     self._addresses[step] = self._addresses[heir]
                 else:
-                    spare = free[_footprint(step)]
+                    spare = free[_footprint(step), task.shard]
                     self._addresses[step] = spare.pop() if spare else self._fresh(step)
             for var in dying:
-                free[_footprint(var)].append(self._addresses[var])
+                free[_footprint(var), var.shard].append(self._addresses[var])
 
 
 def _footprint(var: Var) -> int:

@@ -24,6 +24,7 @@ class Var:
     args: tuple[Any, ...] = ()  # Vars and Python numbers
     settings: Settings = field(default_factory=dict)
     constant: Array | None = None
+    shard: int | None = None  # the part of the batch that this step works on, if not all of it
     # The name of the built-in op that makes this Var; or "input", "constant" or "foreign".
     kind: str = field(init=False)
     sources: list[Var] = field(init=False)  # the arguments that are Vars
@@ -56,7 +57,7 @@ class Var:
         return math.prod(self.shape)
 
     def with_args(self, args: Iterable[Any]) -> Var:
-        return Var(self.shape, self.dtype, self.op, tuple(args), self.settings)
+        return Var(self.shape, self.dtype, self.op, tuple(args), self.settings, shard=self.shard)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.dtype}{list(self.shape)}>"

@@ -15,6 +15,7 @@ class Rewriter:
     def __init__(self) -> None:
         self.steps: list[Var] = []
         self.replacement: dict[Var, Var] = {}  # what became of each Var of the old program
+        self.shard: int | None = None  # for the steps being added
         self._known: dict[Hashable, Var] = {}
 
     def run(self, program: Program) -> Program:
@@ -30,7 +31,7 @@ class Rewriter:
         args = [arg if isinstance(arg, Var) else fingerprint(arg) for arg in step.args]
         key = (step.op, *args, fingerprint(step.settings))
         if key not in self._known:
-            self._known[key] = step
+            self._known[key], step.shard = step, self.shard
             self.steps.append(step)
         return self._known[key]
 

@@ -25,6 +25,10 @@ class Task:
     rank: tuple[int, ...] = ()  # tasks run in the order of their ranks
 
     @property
+    def shard(self) -> int | None:
+        return self.steps[-1].shard
+
+    @property
     def operands(self) -> list[Var]:
         """What the task reads from memory."""
         own = set(self.steps)
@@ -63,15 +67,27 @@ class _Scheduler:
             if not step.is_elementwise:
                 self._place(step)
         self._require(self.program.outputs)
-        return self._checks_first(sorted(set(self.task_of.values()), key=lambda task: task.rank))
+        tasks = sorted(set(self.task_of.values()), key=lambda task: task.rank)
+        return self._shards_together(self._checks_first(tasks))
+
+    def _makers(self, task: Task) -> list[Task]:
+        bases = (self.layouts[var].base for var in task.operands)
+        return [self.task_of[base] for base in bases if base in self.task_of]
+
+    def _shards_together(self, tasks: list[Task]) -> list[Task]:
+        """Stages of common tasks alternate with stages of the shards', as few as can be."""
+        stage: dict[Task, int] = {}
+        for task in tasks:
+            earliest = max((stage[maker] for maker in self._makers(task)), default=0)
+            stage[task] = earliest + (earliest % 2 == (task.shard is None))
+        return sorted(tasks, key=stage.__getitem__)
 
     def _checks_first(self, tasks: list[Task]) -> list[Task]:
         """State can be updated in place only once no check can fail any more."""
         urgent = {task for task in tasks if task.steps[0].kind == "holds"}
         for task in reversed(tasks):
             if task in urgent:
-                bases = (self.layouts[var].base for var in task.operands)
-                urgent.update(self.task_of[base] for base in bases if base in self.task_of)
+                urgent.update(self._makers(task))
         return sorted(tasks, key=lambda task: task not in urgent)
 
     def _require(self, variables: list[Var]) -> None:

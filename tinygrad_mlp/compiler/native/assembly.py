@@ -1,7 +1,7 @@
 """From plans to the IR of functions that call their kernels in turn."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, count, groupby
 
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels, team
@@ -9,6 +9,7 @@ from tinygrad_mlp.compiler.native.batches import can_loop, define_loop
 from tinygrad_mlp.compiler.native.ir import Function, Module
 from tinygrad_mlp.compiler.native.lowering import Lowering
 from tinygrad_mlp.compiler.native.planning import Planner
+from tinygrad_mlp.compiler.native.rounds import Round, deal
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.tasks import Task
@@ -25,9 +26,11 @@ class Assembly:
         self.parts: list[list[str | Var]] = []
         self.board: int | None = None  # where the team's board is, if there is a team
         self._target = target
-        self._scratch: list[int] = []  # spare memory for each piece of the current segment's tasks
+        self._scratch: dict[int, range] = {}  # spare memory for each piece of a job
+        self._jobs = count()
         lowered = [Lowering().run(program) for program in programs]
         self._planner = Planner(lowered, target)
+        lowered[0] = self._planner.in_shards(lowered[0], state)
         for program in lowered:
             self._add(self._planner.plan(program, state, self.plans[-1].end if self.plans else 0))
         self.is_one_call = all([type(part) for part in parts] == [str] for parts in self.parts)
@@ -47,43 +50,48 @@ class Assembly:
     def _segment(self, tasks: list[Task], plan: Plan) -> str:
         """Define a function that runs `tasks` on an arena, and returns 1 if a check fails."""
         name, segment = f"segment{len(self.plans)}_{len(self.parts[-1])}", Function()
-        has_team = self._planner.is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
-        cores = self._target.cores if has_team else 1
-        work = [
-            [] if t.steps[0].kind == "holds" else kernels.calls(t, plan, self._target, cores)
-            for t in tasks
-        ]
-        most = max((call.scratch_bytes for calls in work for call in calls), default=0)
-        self._scratch = [plan.reserve(most) for _ in range(cores)]
-        for task, calls in zip(tasks, work, strict=True):
-            if not calls:
-                place = plan[task.steps[0].args[0]]
+        is_large = self._planner.is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
+        cores = self._target.cores if is_large or any(task.shard for task in tasks) else 1
+        for is_check, group in groupby(tasks, lambda task: task.steps[0].kind == "holds"):
+            if not is_check:
+                for one in deal(list(group), plan, self._target, cores):
+                    self._run(segment, one, plan, shared=cores > 1 and one.is_worth_sharing)
+                continue
+            for check in group:
+                place = plan[check.steps[0].args[0]]
                 held = segment.load(segment.advance("%arena", place.address, 1), place.dtype, 1)
                 segment.return_if(held.compare("eq", 0).scalar(), "i32 1")
-            elif len(calls) == 1:
-                self._call(segment, calls[0], 0)
-            else:
-                self.board = self.board or plan.reserve(team.BOARD_BYTES)
-                job = self._job(f"@{name}_{segment.fresh()}", calls)
-                team.share(self.module, segment, self.board, job, len(calls))
         segment.do("ret i32 0")
         self.module.define(f"i32 @{name}(ptr %arena)", segment)
         return name
 
-    def _job(self, name: str, calls: list[kernels.Call]) -> str:
-        """Define a function that makes one of `calls`."""
+    def _run(self, segment: Function, one: Round, plan: Plan, shared: bool) -> None:
+        pieces = [calls for _, calls in sorted(one.calls.items())]
+        if not shared:
+            for call in chain(*pieces):
+                self._call(segment, call, 0, plan)
+            return
         job = Function()
-        cases = " ".join(f"i64 {piece}, label %piece{piece}" for piece in range(len(calls)))
+        cases = " ".join(f"i64 {piece}, label %piece{piece}" for piece in range(len(pieces)))
         job.do(f"switch i64 %piece, label %piece0 [{cases}]")
-        for piece, call in enumerate(calls):
+        for piece, calls in enumerate(pieces):
             job.start_block(f"piece{piece}")
-            self._call(job, call, piece)
+            for call in calls:
+                self._call(job, call, piece, plan)
             job.do("ret void")
+        name = f"@job{next(self._jobs)}"
         self.module.define(f"internal void {name}(ptr %arena, i64 %piece)", job)
-        return name
+        self.board = self.board or plan.reserve(team.BOARD_BYTES)
+        team.share(self.module, segment, self.board, name, len(pieces))
 
-    def _call(self, caller: Function, call: kernels.Call, piece: int) -> None:
-        addresses = call.addresses + [self._scratch[piece]] * (call.scratch_bytes > 0)
+    def _call(self, caller: Function, call: kernels.Call, piece: int, plan: Plan) -> None:
+        addresses = call.addresses
+        if call.scratch_bytes:
+            spare = self._scratch.get(piece, range(0))
+            if len(spare) < call.scratch_bytes:
+                plan.reserve(call.scratch_bytes)
+                spare = self._scratch[piece] = plan.reserved[-1]
+            addresses = [*addresses, spare.start]
         pointers = [f"ptr {caller.advance('%arena', address, 1)}" for address in addresses]
         name = self.module.kernel(call.function, len(pointers))
         caller.do(f"call void {name}({', '.join(pointers)})")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tinygrad_mlp.compiler.memory import Plan
-from tinygrad_mlp.compiler.native import kernels, team
+from tinygrad_mlp.compiler.native import team
 from tinygrad_mlp.compiler.native.assembly import Assembly
 from tinygrad_mlp.compiler.native.batches import BatchLoop
 from tinygrad_mlp.compiler.native.target import Target, host, load
@@ -14,7 +14,6 @@ from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
 
-_WORTH_WAKING_HELPERS = 1 << 23  # for a single run, in the units of `kernels.work`
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
@@ -34,7 +33,7 @@ class NativeCode:
 
     def _binder(self, plan: Plan, parts: list[str | Var]) -> Callable[[Array], Callable[[], Any]]:
         if len(parts) == 1 and isinstance(parts[0], str):
-            is_long = sum(map(kernels.work, plan.tasks)) >= _WORTH_WAKING_HELPERS
+            is_long = team.steps_worth_help(plan) == 1
             return partial(_bind, self._function(parts[0]), self._team if is_long else None)
         source = Source(plan)
         for part in parts:

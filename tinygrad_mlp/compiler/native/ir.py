@@ -304,9 +304,8 @@ class Module:
 
     def kernel(self, function: Function, pointers: int) -> str:
         """The name of a function with this body."""
-        function.do("ret void")
-        if function.body not in self._kernels:
-            name = self._kernels[function.body] = f"@kernel{len(self._kernels)}"
+        if (body := function.body) not in self._kernels:
+            name = self._kernels[body] = f"@kernel{len(self._kernels)}"
             parameters = ", ".join(f"ptr %p{k}" for k in range(pointers))
             self.define(f"internal void {name}({parameters})", function)
-        return self._kernels[function.body]
+        return self._kernels[body]

@@ -1,7 +1,8 @@
 """The kernel calls that carry out a task: one, or one for each core if the task is large."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from tinygrad_mlp.compiler.native.loops import LoopKernel, work_per_element
 from tinygrad_mlp.compiler.native.matmul import MatmulKernel
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses, transpose_kernel
+from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.tasks import Task
 
 _WORTH_A_PIECE = 1 << 16  # multiplications, or the like of them in time: over a microsecond
@@ -35,44 +37,58 @@ def work(task: Task) -> int:
     return width * elements * (3 + work_per_element(task))
 
 
-def calls(task: Task, plan: Plan, target: Target, cores: int) -> list[Call]:
-    step = task.steps[0]
-    pieces = max(1, min(cores, work(task) // _WORTH_A_PIECE))
-    if step.kind == "matmul":
-        return [*_products(plan[step.args[0]], plan[step.args[1]], plan[step], target, pieces)]
-    if task.domain is None and crosses(plan[step.args[0]].strides, plan[step].strides):
-        source, out = plan[step.args[0]], plan[step]
+class Kernels:
+    """Writes the kernels of a plan's tasks; only once for tasks that differ only in addresses."""
+
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self._plan, self._target = plan, target
+        self._product = cache(partial(MatmulKernel, target=target))
+        self._loops: dict[Hashable, Function] = {}
+
+    def calls(self, task: Task, cores: int) -> list[Call]:
+        step, plan = task.steps[0], self._plan
+        pieces = max(1, min(cores, work(task) // _WORTH_A_PIECE))
+        if step.kind == "matmul":
+            return [*self._products(plan[step.args[0]], plan[step.args[1]], plan[step], pieces)]
+        if task.domain is None and crosses(plan[step.args[0]].strides, plan[step].strides):
+            return [*self._transposes(plan[step.args[0]], plan[step], pieces)]
+        return [self._loop(task, places) for places in self._loop_parts(task, pieces)]
+
+    def _products(self, a: Place, b: Place, out: Place, pieces: int) -> Iterator[Call]:
+        if out.strides[1] > 1:  # the transpose of a product is the reversed product of transposes
+            a, b, out = b.transposed(), a.transposed(), out.transposed()
+        axis = int(out.shape[1] > out.shape[0])  # the operand that is not divided is the smaller
+        for run in _runs(out.shape[axis], pieces):
+            places = (*((a, b.part(1, run)) if axis else (a.part(0, run), b)), out.part(axis, run))
+            kernel = self._product(*(place._replace(address=0) for place in places))
+            yield Call(kernel.function, [place.address for place in places], kernel.scratch_bytes)
+
+    def _transposes(self, source: Place, out: Place, pieces: int) -> Iterator[Call]:
         axis = out.shape.index(max(out.shape))
-        parts = [(source.part(axis, r), out.part(axis, r)) for r in _runs(out.shape[axis], pieces)]
-        return [Call(transpose_kernel(s, o, target), [s.address, o.address]) for s, o in parts]
-    return [*_loops(task, plan, target, pieces)]
+        for run in _runs(out.shape[axis], pieces):
+            read, written = source.part(axis, run), out.part(axis, run)
+            function = transpose_kernel(read, written, self._target)
+            yield Call(function, [read.address, written.address])
 
-
-def _products(a: Place, b: Place, out: Place, target: Target, pieces: int) -> Iterator[Call]:
-    if out.strides[1] > 1:  # the transpose of a product is the reversed product of transposes
-        a, b, out = b.transposed(), a.transposed(), out.transposed()
-    axis = int(out.shape[1] > out.shape[0])  # the operand that is not divided is the smaller one
-    for run in _runs(out.shape[axis], pieces):
-        left, right = (a, b.part(1, run)) if axis else (a.part(0, run), b)
-        kernel = MatmulKernel(left, right, result := out.part(axis, run), target)
-        addresses = [left.address, right.address, result.address]
-        yield Call(kernel.function, addresses, kernel.scratch_bytes)
-
-
-def _loops(task: Task, plan: Plan, target: Target, pieces: int) -> Iterator[Call]:
-    shape, fastest = task.domain or (task.steps[0].shape, None)
-    arrays = [var for var in task.operands if var.constant is None or var.size > 1]
-    arrays += [step for step in task.steps if plan.is_stored(step)]
-    places = {var: plan[var].broadcast_to(shape) for var in arrays}
-    kept = [k for k, length in enumerate(shape) if length > 1 and k not in (task.reduced or ())]
-    parts = [places]
-    if kept and pieces > 1:
+    def _loop_parts(self, task: Task, pieces: int) -> list[dict[Var, Place]]:
+        shape, fastest = task.domain or (task.steps[0].shape, None)
+        arrays = [var for var in task.operands if var.constant is None or var.size > 1]
+        arrays += [step for step in task.steps if self._plan.is_stored(step)]
+        places = {var: self._plan[var].broadcast_to(shape) for var in arrays}
+        kept = [k for k, length in enumerate(shape) if length > 1 and k not in (task.reduced or ())]
+        if not kept or pieces == 1:
+            return [places]
         axis = max(kept, key=lambda k: (shape[k] >= pieces * _GRAIN, k != fastest, -k))
         runs = _runs(shape[axis], pieces)
-        parts = [{var: place.part(axis, run) for var, place in places.items()} for run in runs]
-    for part in parts:
-        kernel = LoopKernel(task, part, fastest, target)
-        yield Call(kernel.function, kernel.addresses)
+        return [{var: place.part(axis, run) for var, place in places.items()} for run in runs]
+
+    def _loop(self, task: Task, places: dict[Var, Place]) -> Call:
+        addresses = list(dict.fromkeys(place.address for place in places.values()))
+        places = {v: p._replace(address=addresses.index(p.address)) for v, p in places.items()}
+        steps = Program(task.operands, task.steps, list(places)).structure()
+        if (key := (steps, task.domain, *places.values())) not in self._loops:
+            self._loops[key] = LoopKernel(task, places, self._target).function
+        return Call(self._loops[key], addresses)
 
 
 def _runs(length: int, pieces: int) -> list[range]:

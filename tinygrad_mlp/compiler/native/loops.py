@@ -51,10 +51,11 @@ class _Cover(NamedTuple):
     slots: list[_Slot]
 
     @classmethod
-    def of(cls, length: int, lanes: int, sparingly: bool) -> "_Cover":
+    def of(cls, length: int, lanes: int, most: int) -> "_Cover":
         lanes = min(lanes, 1 << (length.bit_length() - 1))
         vectors, overhang = -(-length // lanes), -length % lanes
-        sizes = [*_GROUP_COSTS][overhang > 0 :][: 1 if sparingly else None]
+        fewest = 2 if overhang else 1
+        sizes = range(fewest, max(fewest, most) + 1)
         size = min(sizes, key=lambda size: -(-vectors // size) * size * _GROUP_COSTS[size])
         groups, spare = -(-vectors // size), -vectors % size
         starts = [(k - spare) * lanes for k in range(size)]
@@ -72,14 +73,12 @@ def work_per_element(task: Task) -> int:
 
 
 class LoopKernel:
-    """`function` is the code, and `addresses` are the arguments to call it with.
+    """`places` has everything that is loaded or stored, each broadcast to the shape to loop over.
 
-    `places` has everything that is loaded or stored, each broadcast to the shape to loop over.
+    Their addresses say which of `function`'s parameters points to them.
     """
 
-    def __init__(
-        self, task: Task, places: dict[Var, Place], fastest: int | None, target: Target
-    ) -> None:
+    def __init__(self, task: Task, places: dict[Var, Place], target: Target) -> None:
         self.function = Function()
         self._places = places
         self._steps = [step for step in task.steps if step.is_elementwise]
@@ -87,10 +86,9 @@ class LoopKernel:
         self._uses = Counter(var for step in task.steps for var in step.sources)
         self._stored = [step for step in self._steps if step in places]
         self._loaded = [var for var in task.operands if var in places]
-        self.addresses = list(dict.fromkeys(place.address for place in self._places.values()))
-        pointers = {v: f"%p{self.addresses.index(p.address)}" for v, p in self._places.items()}
+        pointers = {var: f"%p{place.address}" for var, place in places.items()}
 
-        *outer, self._inner = self._axes(task, fastest)
+        *outer, self._inner = self._axes(task)
         self._across = [axis for axis in outer if axis.is_reduced]
         self._cover = self._covered(task, target)
         with self._loops([axis for axis in outer if not axis.is_reduced], pointers, []) as row:
@@ -98,11 +96,13 @@ class LoopKernel:
                 self._reduce_along_lanes(row)
             else:
                 self._keep_lanes(row)
+        self.function.do("ret void")
 
-    def _axes(self, task: Task, fastest: int | None) -> list[_Axis]:
+    def _axes(self, task: Task) -> list[_Axis]:
         """The axes to loop over, slowest first. Neighbours that every array runs through as one
         become one, so that a contiguous matrix is a single long row."""
         shape = next(iter(self._places.values())).shape
+        fastest = task.domain[1] if task.domain else None
         axes: list[_Axis] = []
         for k in sorted(range(len(shape)), key=lambda k: k == fastest):
             if shape[k] == 1:
@@ -120,7 +120,9 @@ class LoopKernel:
         sizes = [var.dtype.itemsize for var in task.steps if var.dtype.kind == "f"]
         is_scattered = any(stride not in (0, 1) for stride in self._inner.strides.values())
         lanes = target.vector_bytes // min(sizes, default=4)
-        return _Cover.of(self._inner.length, lanes, sparingly=is_scattered)
+        waits = self._reductions or any(step.kind in LONG_STEPS for step in task.steps)
+        most = 1 if is_scattered else max(_GROUP_COSTS) if waits else 2
+        return _Cover.of(self._inner.length, lanes, most)
 
     def _keep_lanes(self, row: Pointers) -> None:
         count = len(self._reductions)

@@ -77,6 +77,7 @@ class MatmulKernel:
                 self._depth = f.let(f"select i1 {is_last}, i64 {depth % block}, i64 {block}")
             start = f.index(0, number, block)
             self._multiply_block(self._at(a_at, 0, start), self._at(b_at, start, 0), out_at)
+        f.do("ret void")
 
     def _at(self, cursor: _Cursor, row: Index, column: Index) -> _Cursor:
         advance = self.function.advance

@@ -1,19 +1,26 @@
 """Which steps get kernels of ours, and how their arrays should lie."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
+from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view, row_wise
 from tinygrad_mlp.compiler.memory import Plan
-from tinygrad_mlp.compiler.native import primitives
+from tinygrad_mlp.compiler.native import kernels, primitives
 from tinygrad_mlp.compiler.native.loops import LONG_STEPS
+from tinygrad_mlp.compiler.native.lowering import Lowering
 from tinygrad_mlp.compiler.native.target import MOST_CORES, Target
 from tinygrad_mlp.compiler.native.transpose import crosses
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.compiler.tasks import schedule
+from tinygrad_mlp.compiler.sharding import batch_axes, shard, total_size
+from tinygrad_mlp.compiler.tasks import Task, schedule
 
 _SMALL_PRODUCT = 1 << 21  # multiplications
 _NARROW = 16  # columns
+# A number of shards; the fewest rows for it; and its range of work, beyond which more cores than
+# there are shards could be kept busy.
+_SHARDINGS = [(8, 512, 1 << 25, math.inf), (4, 128, 1 << 23, 1 << 27), (2, 16, 1 << 19, 1 << 25)]
 
 
 class Planner:
@@ -29,6 +36,14 @@ class Planner:
         self.is_whole = all(is_view(s) or self.is_native(s) for p in programs for s in p.steps)
         if not self.is_whole:
             self._largest = _SMALL_PRODUCT
+
+    def in_shards(self, program: Program, state: int) -> Program:
+        """Sharded, if that suits it."""
+        if not self.is_whole:
+            return program
+        axes = batch_axes(program, program.inputs[state:])
+        count = _shard_count(program, axes)
+        return (count > 1 and shard(program, axes, count, Lowering())) or program
 
     def plan(self, program: Program, state: int, start: int) -> Plan:
         """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
@@ -54,7 +69,7 @@ class Planner:
         for step in layouts.program.steps:
             if is_view(step) or not self._in_vectors(step):
                 continue
-            whole = step.args[0] if step.kind in primitives.COMBINERS else step
+            whole = step.args[0] if step.kind in COMBINERS else step
             if (axis := fastest_axis(layouts[whole].strides)) is None:
                 continue
             lanes = self._target.vector_bytes // max(4, whole.dtype.itemsize)
@@ -69,6 +84,19 @@ class Planner:
             else:
                 total += vectors * (3 if step.kind == "copy" else 0.7)
         return total
+
+
+def _shard_count(program: Program, axes: dict[Var, int]) -> int:
+    """Shards change how sums round, so the number of cores at hand must have no say in this."""
+    rows = min((var.shape[axis] for var, axis in axes.items()), default=0)
+    work = sum(kernels.work(Task([step])) for step in program.steps if not is_view(step))
+    # Cores that share out each kernel trade its results; cores with shards trade their sums.
+    results = sum(var.size for var in axes if var.kind == "matmul")
+    sums = total_size(program, axes)
+    for count, least_rows, least_work, most_work in _SHARDINGS:
+        if rows >= least_rows and least_work <= work < most_work and count * sums <= 3 * results:
+            return count
+    return 1
 
 
 def _largest_product(target: Target) -> int:

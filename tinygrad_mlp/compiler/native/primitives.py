@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.native import elementary
 from tinygrad_mlp.compiler.native.ir import Vector
 from tinygrad_mlp.compiler.program import Var
@@ -77,7 +78,6 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "where": (_ANY, lambda condition, x, y: y.unless(condition, x)),
     "copy": (_ANY, lambda x: x),
 }
-COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def fits_in_vectors(step: Var) -> bool:

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.memory import LINE
+from tinygrad_mlp.compiler.memory import LINE, Plan
+from tinygrad_mlp.compiler.native import kernels
 from tinygrad_mlp.compiler.native.ir import Function, Module
 from tinygrad_mlp.engine.dispatch import Array
 
@@ -24,6 +25,7 @@ from tinygrad_mlp.engine.dispatch import Array
 _POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
 BOARD_BYTES = 2 * LINE
 _SPINS_BEFORE_YIELDING = 2000
+_WORTH_WAKING_HELPERS = 1 << 23  # in the units of `kernels.work`
 _SHORTEST_TRIAL = 12  # steps; those too long for a burst to hold many always gain from help
 
 _FUNCTIONS = f"""
@@ -107,6 +109,11 @@ def share(module: Module, caller: Function, board: int, job: str, pieces: int) -
     module.declarations.add(_FUNCTIONS)
     at = caller.advance("%arena", board, 1)
     caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {job}, i64 {pieces})")
+
+
+def steps_worth_help(plan: Plan) -> int:
+    """The fewest runs of `plan` that repay the time that it takes to wake the helpers."""
+    return -(-_WORTH_WAKING_HELPERS // max(1, sum(map(kernels.work, plan.tasks))))
 
 
 class Team:

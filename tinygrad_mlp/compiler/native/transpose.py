@@ -46,6 +46,7 @@ def transpose_kernel(source: Place, out: Place, target: Target) -> Function:
                         lines = [function.load(p, dtype, width, source.strides[1]) for p in starts]
                     for k, line in enumerate(lines):
                         line.store(function.advance(at, k, out_step))
+    function.do("ret void")
     return function
 
 
