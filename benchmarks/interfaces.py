@@ -14,7 +14,7 @@ from functools import partial
 import harness
 import numpy as np
 from contenders import our_fit, our_parts
-from workloads import LARGE, SMALL
+from workloads import LARGE, SMALL, drawn
 
 
 def _predict(tool, work, rows):
@@ -141,7 +141,8 @@ def auto():
     """Each run is the first in its process, so it pays for all its compiling and importing."""
     lengths = [1, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000]
     harness.print_header('Time of "auto" over that of the best', "steps", *lengths)
-    for work in [*SMALL, LARGE[0]]:
+    rng = np.random.default_rng()
+    for work in [*SMALL, LARGE[0], *(drawn(rng) for _ in range(4))]:
         ratios, backends = [], ["auto", "eager", "numpy", "native"]
         for steps in lengths:
             run = partial(harness.in_own_process, _whole_run, work, steps)

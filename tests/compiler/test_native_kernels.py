@@ -67,6 +67,21 @@ def test_broadcasts_reductions_and_transposes(rows, columns, dtype, target):
     assert_like_numpy(mixed, shapes, dtype, target)
 
 
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.cpu)
+def test_overlapping_vectors_count_each_element_once_even_in_place(target):
+    lengths = [*range(1, 20), 33, 41, 47, 49, 57, 97, 103, 193]
+
+    def doubled_and_summed(*arrays):
+        # The product is a temporary, so the loop after it writes over it.
+        updated = [np.ones((3, 2), np.float32) @ x * 2 + 1 for x in arrays]
+        return [*updated, *(y.sum(1) for y in updated)]
+
+    arrays = [np.arange(2 * n, dtype=np.float32).reshape(2, n) for n in lengths]
+    results = run_guarded(doubled_and_summed, arrays, target)
+    for result, expected in zip(results, doubled_and_summed(*arrays), strict=True):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
 @settings(max_examples=25)
 @given(st.tuples(*[st.sampled_from([1, 2, 5, 9])] * 3), st.permutations(range(3)), st.data())
 def test_reductions_over_any_axes_of_any_view(shape, order, data):
@@ -121,6 +136,7 @@ def test_nan_and_infinity_as_numpy_has_them(dtype, backend):
         reduced = [x.max(1), y.min(0), y.max(1), x.sum(0), x[:, 1:].max(1), x.all(0), x.any(0)]
         products = [x @ y, y @ x, x[:, 3:4] @ x[:1], x[0, 3:4] @ y[:1], y @ x[0]]
         binary.append(lambda x, y: np.where(x > 0, y, 0))
+        reduced += [f(x, c) for f in (np.maximum, np.minimum) for c in (0, 1, -np.inf, np.nan)]
         return [f(x, y) for f in binary] + [f(x) for f in unary] + reduced + products
 
     results = compile_function(everything, [np.ones_like(x)] * 2, backend)(x, y)

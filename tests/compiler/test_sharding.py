@@ -44,7 +44,7 @@ def shards_of(compiled):
     return {task.shard for task in compiled.code.plans[0].tasks} - {None}
 
 
-@pytest.mark.parametrize("count", [2, 3, 7])
+@pytest.mark.parametrize("count", [2, 3, 6])
 @pytest.mark.parametrize("name", [*ROWS_APART, *ROWS_TOGETHER])
 def test_shards_give_numpys_result(name, count, monkeypatch):
     monkeypatch.setattr(planning, "_shard_count", lambda *_: count)
@@ -70,7 +70,10 @@ def trained(sizes, batch, options, backend="native"):
     )
     history = tg.fit(
         *(model, x, y, loss, optimizer(model.parameters())),
-        **{"epochs": 2, "batch_size": batch, "seed": 0, "backend": backend},
+        epochs=2,
+        batch_size=batch,
+        seed=0,
+        backend=backend,
         sample_weight=rng.uniform(size=len(x)),
     )
     return np.concatenate([history.loss, *(weight.data.ravel() for weight in model.parameters())])

@@ -336,6 +336,18 @@ def test_auto_compiles_only_what_repays_it_and_is_known_to_be_pure(monkeypatch):
         backend(1, backend="native")
 
 
+def test_auto_compiles_sooner_for_a_costly_activation():
+    x, y = np.ones((1280, 8)), np.zeros((1280, 16))
+
+    def backend(activation):
+        model = tg.MLP([8, 120, 16], activation, seed=0)
+        optimizer = tg.SGD(model.parameters(), 1e-3)
+        options = {"epochs": 60, "batch_size": 128, "callback": lambda history: True}
+        return tg.fit(model, x, y, tg.mse, optimizer, **options).backend
+
+    assert [backend("relu"), backend("gelu")] == ["numpy", "native"]
+
+
 def test_auto_waits_to_compile_a_run_that_may_stop_early():
     backends = []
     options = {"patience": 5, "callback": lambda history: backends.append(history.backend)}

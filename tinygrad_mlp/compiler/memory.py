@@ -125,7 +125,10 @@ class Plan:
         return all((var.shape, *self._layouts[var][1:]) == wanted for var in readings)
 
     def _allocate(self, outputs: set[Var]) -> None:
-        """Hand memory on as soon as it is free: what was just used is still in the cache."""
+        """Hand memory on as soon as it is free: what was just used is still in the cache.
+
+        Shards run at the same time, so each reuses only its own.
+        """
         free: dict[tuple[int, int | None], list[int]] = defaultdict(list)
         for task in self.tasks:
             bases = dict.fromkeys(self._layouts[var].base for var in task.operands)

@@ -35,6 +35,7 @@ def total_size(program: Program, axes: dict[Var, int]) -> int:
 
 def shard(program: Program, axes: dict[Var, int], count: int, rewriter: Rewriter) -> Program | None:
     """The same program in `count` shards, unless some step needs all its rows at once."""
+    # Backward from the results, find what is needed whole and what in parts; then build just that.
     totals = {step: cuts for step in program.steps if (cuts := _cuts_of_total(step, axes))}
     wanted: dict[Var, set[int]] = defaultdict(set)  # along which axes each Var is needed in parts
     whole = set(program.outputs)
@@ -47,7 +48,10 @@ def shard(program: Program, axes: dict[Var, int], count: int, rewriter: Rewriter
             ways.append(totals.get(step, [None] * len(step.args)))
         for cuts in filter(None, ways):
             for arg, cut in zip(step.args, cuts, strict=True):
-                whole.add(arg) if cut is None else wanted[arg].add(cut)
+                if cut is None:
+                    whole.add(arg)
+                else:
+                    wanted[arg].add(cut)
 
     builder = _Builder(rewriter, count)
     for step in program.steps:
@@ -60,6 +64,8 @@ def shard(program: Program, axes: dict[Var, int], count: int, rewriter: Rewriter
 
 
 class _Builder:
+    """Adds steps to the new program, and remembers what became of each Var of the old one."""
+
     def __init__(self, rewriter: Rewriter, count: int) -> None:
         self.wholes: dict[Var, Var] = {}
         self._parts: dict[tuple[Var, int], list[Var]] = {}

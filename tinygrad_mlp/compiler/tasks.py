@@ -79,7 +79,8 @@ class _Scheduler:
         stage: dict[Task, int] = {}
         for task in tasks:
             earliest = max((stage[maker] for maker in self._makers(task)), default=0)
-            stage[task] = earliest + (earliest % 2 == (task.shard is None))
+            is_shards_turn = earliest % 2 == 1
+            stage[task] = earliest if is_shards_turn == (task.shard is not None) else earliest + 1
         return sorted(tasks, key=stage.__getitem__)
 
     def _checks_first(self, tasks: list[Task]) -> list[Task]:

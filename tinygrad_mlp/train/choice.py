@@ -1,54 +1,93 @@
 """What "auto" picks: the back end that would finish first, compiling included.
 
 The estimate depends only on sizes, never on a clock or on what happens to be compiled already.
-Back ends differ in rounding, and a seed must reproduce a run exactly.
+Back ends differ in rounding, and a seed must reproduce a run exactly. Times are microseconds on a
+3 GHz x86 core, and leave out the matrix products that all back ends do.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinygrad_mlp import extras
+from tinygrad_mlp.compiler.canonical import Canonicalizer
+from tinygrad_mlp.compiler.layout import is_view
+from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.train.step import Step
+from tinygrad_mlp.train.tracing import trace_step
 
 
-class _Cost(NamedTuple):
-    """Microseconds on a 3 GHz x86 core, leaving out the matrix products that all back ends do."""
+class _Guess(NamedTuple):
+    """A cost that is known without tracing, which would itself take as long as ten steps."""
 
     start: float
     start_per_tensor: float
-    start_per_matrix_shape: float
     step: float
     step_per_tensor: float
     step_per_stored_byte: float  # of the weights and the optimizer's state
     step_per_activation_byte: float
 
 
-_COSTS = {
-    "eager": _Cost(0, 0, 0, 150, 20, 0.0008, 0.0015),
-    "numpy": _Cost(3_000, 550, 0, 18, 4.3, 0.0005, 0.0005),
-    "native": _Cost(100_000, 2_800, 35_000, 0, 0, 0, 0),
-}
+_EAGER = _Guess(0, 0, 120, 16, 0.0008, 0.0015)
+_NUMPY = _Guess(3_000, 550, 18, 4.3, 0.0005, 0.0005)
+_NATIVE = _Guess(100_000, 2_800, 0, 0, 0, 0)
+_WORST_UNDERESTIMATE = 6  # of a NumPy step by its guess, as with GELU and dropout
 _SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
+_SLOW_PER_BYTE = {"tanh": 7e-4, "where": 7e-4, "exp": 1.4e-4, "log": 1.4e-4, "log1p": 1.4e-4}
 
 
-def choose_backend(step: Step, steps: int, batch_size: int, batch_shapes: int = 1) -> str:
-    """The fastest way to take `steps` steps."""
-    if not step.watch.is_pure or interpreter.get() is not None:
-        return "eager"
-    tensors = len(step.tensors)
-    matrices = [param for param in step.optimizer.params if param.ndim == 2]
-    shapes = len({matrix.shape for matrix in matrices})
-    stored = sum(tensor.size * tensor.dtype.itemsize for tensor in step.tensors)
-    activations = batch_size * sum(matrix.shape[1] * matrix.dtype.itemsize for matrix in matrices)
+class Chooser:
+    """Chooses for one Step and one size of batch, as often as the outlook changes."""
 
-    def total(backend: str) -> float:
-        cost = _COSTS[backend]
-        start = cost.start + cost.start_per_tensor * tensors + cost.start_per_matrix_shape * shapes
-        each = cost.step + cost.step_per_tensor * tensors + cost.step_per_stored_byte * stored
-        each += cost.step_per_activation_byte * activations
-        return start * (1 + _SECOND_SHAPE * (batch_shapes - 1)) + steps * each
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._break_even: float | None = None
 
-    best = min(_COSTS, key=total)
-    if best == "native" and not extras.installed("llvmlite"):
-        return min(("eager", "numpy"), key=total)
-    return best
+    def backend(self, steps: int, batch: Sequence[Array], has_short_batch: bool = False) -> str:
+        """The fastest way to take `steps` steps."""
+        if not self._step.watch.is_pure or interpreter.get() is not None:
+            return "eager"
+        starts = 1 + _SECOND_SHAPE * has_short_batch
+
+        def total(cost: _Guess, steps: int) -> float:
+            start = cost.start + cost.start_per_tensor * len(self._step.tensors)
+            return starts * start + steps * self._guess_step(cost, len(batch[0]))
+
+        if total(_EAGER, steps) <= total(_NUMPY, steps):
+            return "eager"
+        is_short = total(_NUMPY, steps * _WORST_UNDERESTIMATE) < total(_NATIVE, steps)
+        if is_short or not extras.installed("llvmlite"):
+            return "numpy"
+        if self._break_even is None:
+            program = Canonicalizer().run(trace_step(self._step, batch))
+            work = [step for step in program.steps if not is_view(step)]
+            self._break_even = _compiling(work, len(batch[0])) / sum(map(_saving, work))
+        return "native" if steps > starts * self._break_even else "numpy"
+
+    def _guess_step(self, cost: _Guess, rows: int) -> float:
+        tensors = self._step.tensors
+        matrices = [param for param in self._step.optimizer.params if param.ndim == 2]
+        stored = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
+        activations = rows * sum(matrix.shape[1] * matrix.dtype.itemsize for matrix in matrices)
+        by_size = cost.step_per_stored_byte * stored + cost.step_per_activation_byte * activations
+        return cost.step + cost.step_per_tensor * len(tensors) + by_size
+
+
+def _compiling(work: list[Var], rows: int) -> float:
+    """How much longer native code takes to compile than NumPy source. Each shape has kernels."""
+    products = [step for step in work if step.kind == "matmul"]
+    shapes = len({(step.args[0].shape, step.shape) for step in products}) if rows > 1 else 0
+    multiplications = sum(step.size * step.args[0].shape[-1] for step in products)
+    has_unequal_shards = rows % 2 and rows > 16 and multiplications > 300_000
+    return 105_000 + 280 * len(work) + shapes * (24_000 if has_unequal_shards else 8_600)
+
+
+def _saving(step: Var) -> float:
+    """How much longer NumPy takes over `step` than native code does."""
+    if step.kind == "matmul":
+        return 1.7
+    arrays = [step, *(var for var in step.sources if var.size > 1)]
+    goes_by_rows = len({var.shape for var in arrays}) > 1  # a broadcast or a reduction
+    per_byte = 3.1e-5 + 4.6e-5 * goes_by_rows + _SLOW_PER_BYTE.get(step.kind, 0)
+    return 0.55 + per_byte * max(var.size * var.dtype.itemsize for var in arrays)

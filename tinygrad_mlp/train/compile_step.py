@@ -10,7 +10,7 @@ from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.nn.data import as_numbers, require_finite
 from tinygrad_mlp.ops.logic import holds
 from tinygrad_mlp.optim import Optimizer
-from tinygrad_mlp.train.choice import choose_backend
+from tinygrad_mlp.train.choice import Chooser
 from tinygrad_mlp.train.compiled import CompiledStep
 from tinygrad_mlp.train.step import Loss, Step, check_arguments
 
@@ -40,7 +40,8 @@ class _Variant:
 
     routine: Routine
 
-    def __init__(self) -> None:
+    def __init__(self, step: Step) -> None:
+        self.chooser = Chooser(step)
         self.calls = self.next_review = 0
         self.backend = "eager"
         self.compiled: CompiledStep | None = None
@@ -83,15 +84,15 @@ class TrainingStep:
             raise ValueError(f"x has {len(x)} rows and y has {len(y)}. Give each row one target.")
         if len(self._variants) == _SHAPES_KEPT:
             del self._variants[next(iter(self._variants))]
-        return self._variants.setdefault(key, _Variant())
+        return self._variants.setdefault(key, _Variant(self._step))
 
     def _review(self, variant: _Variant, x: Array, y: Array) -> None:
         """Expect as many calls again as there have been, and move on if that repays compiling."""
-        backend = self._step.backend
+        backend, batch = self._step.backend, self._prepared(x, y)
         if backend == "auto":
-            backend = choose_backend(self._step, 2 * variant.calls, len(x))
+            backend = variant.chooser.backend(2 * variant.calls, batch)
         if backend not in (variant.backend, "eager"):
-            variant.compiled = CompiledStep(self._step, [self._prepared(x, y)], backend)
+            variant.compiled = CompiledStep(self._step, [batch], backend)
             variant.routine = variant.compiled.executable.all_or_nothing(0)
             variant.backend = backend
         variant.next_review = variant.calls + 1 + variant.calls // 4

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.train.checkpoint import Checkpoint
-from tinygrad_mlp.train.choice import choose_backend
+from tinygrad_mlp.train.choice import Chooser
 from tinygrad_mlp.train.dataset import Rows, shuffled
 from tinygrad_mlp.train.history import History
 from tinygrad_mlp.train.progress import Progress
@@ -81,8 +81,9 @@ class Loop:
         if backend == "auto" and is_current and expected_epochs < 2 * self._planned_epochs:
             backend = self.history.backend
         elif backend == "auto":
-            steps, shapes = expected_epochs * len(self._sizes), len({*self._sizes[[0, -1]]})
-            backend = choose_backend(self.step, steps, self.batch_size, shapes)
+            batch = [table[: self._sizes[0]] for table in self.rows.tables]
+            steps, is_uneven = expected_epochs * len(self._sizes), self._sizes[-1] < self._sizes[0]
+            backend = Chooser(self.step).backend(steps, batch, is_uneven)
             self._planned_epochs = expected_epochs
         if runner is None or not is_current or backend != self.history.backend:
             rows = len(self.rows.chosen)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain, count, groupby
 
-from tinygrad_mlp.compiler.memory import Plan
+from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.native import kernels, team
 from tinygrad_mlp.compiler.native.batches import can_loop, define_loop
 from tinygrad_mlp.compiler.native.ir import Function, Module
@@ -53,20 +53,19 @@ class Assembly:
         is_large = self._planner.is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
         cores = self._target.cores if is_large or any(task.shard for task in tasks) else 1
         for is_check, group in groupby(tasks, lambda task: task.steps[0].kind == "holds"):
-            if not is_check:
-                for one in deal(list(group), plan, self._target, cores):
-                    self._run(segment, one, plan, shared=cores > 1 and one.is_worth_sharing)
-                continue
-            for check in group:
-                place = plan[check.steps[0].args[0]]
-                held = segment.load(segment.advance("%arena", place.address, 1), place.dtype, 1)
-                segment.return_if(held.compare("eq", 0).scalar(), "i32 1")
+            if is_check:
+                for check in group:
+                    _leave_unless(segment, plan[check.steps[0].args[0]])
+            else:
+                for dealt in deal(list(group), plan, self._target, cores):
+                    self._run(segment, dealt, plan, shared=cores > 1 and dealt.is_worth_sharing)
         segment.do("ret i32 0")
         self.module.define(f"i32 @{name}(ptr %arena)", segment)
         return name
 
-    def _run(self, segment: Function, one: Round, plan: Plan, shared: bool) -> None:
-        pieces = [calls for _, calls in sorted(one.calls.items())]
+    def _run(self, segment: Function, dealt: Round, plan: Plan, shared: bool) -> None:
+        """Make a round's calls from `segment`, or post them as a job with a piece per worker."""
+        pieces = [calls for _, calls in sorted(dealt.calls.items())]
         if not shared:
             for call in chain(*pieces):
                 self._call(segment, call, 0, plan)
@@ -95,3 +94,8 @@ class Assembly:
         pointers = [f"ptr {caller.advance('%arena', address, 1)}" for address in addresses]
         name = self.module.kernel(call.function, len(pointers))
         caller.do(f"call void {name}({', '.join(pointers)})")
+
+
+def _leave_unless(segment: Function, condition: Place) -> None:
+    held = segment.load(segment.advance("%arena", condition.address, 1), condition.dtype, 1)
+    segment.return_if(held.compare("eq", 0).scalar(), "i32 1")

@@ -1,16 +1,19 @@
 """The kernel of a task of elementwise steps and reductions: one nest of loops over its shape.
 
-The innermost axis is taken a few vectors at a time. Where they do not fit it exactly they overlap,
-so every vector is whole, and nothing outside an array is ever read or written.
+The innermost axis is taken a few vectors at a time, as cover.py lays them out, so nothing outside
+an array is ever read or written.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from itertools import product
 from typing import NamedTuple
 
 from tinygrad_mlp.compiler.memory import Place
 from tinygrad_mlp.compiler.native import primitives
+from tinygrad_mlp.compiler.native.cover import LARGEST_GROUP, Cover
 from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.program import Var
@@ -18,9 +21,6 @@ from tinygrad_mlp.compiler.tasks import Task
 
 LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
 _SLOW_STEPS = {"divide": 6, "sqrt": 10}
-# Relative time per vector, by how many go side by side: few wait on their own results, and many
-# run out of registers.
-_GROUP_COSTS = {1: 1.6, 2: 1.2, 3: 1.07, 4: 1.0, 5: 1.04}
 Pointers = dict[Var, str]
 Values = dict[Var, Vector]
 
@@ -29,40 +29,6 @@ class _Axis(NamedTuple):
     length: int
     is_reduced: bool
     strides: dict[Var, int]
-
-
-class _Slot(NamedTuple):
-    """One vector of a group. In group number `when` it is moved by `shift`, back into the row."""
-
-    start: int
-    when: int
-    shift: int
-
-
-class _Cover(NamedTuple):
-    """How vectors cover a row: in `groups` groups, each of these `slots`.
-
-    The row's last vector is moved back to end where the row does, and vectors too many repeat its
-    first. So they overlap only within a group, which loads all that it needs before it stores.
-    """
-
-    lanes: int
-    groups: int
-    slots: list[_Slot]
-
-    @classmethod
-    def of(cls, length: int, lanes: int, most: int) -> "_Cover":
-        lanes = min(lanes, 1 << (length.bit_length() - 1))
-        vectors, overhang = -(-length // lanes), -length % lanes
-        fewest = 2 if overhang else 1
-        sizes = range(fewest, max(fewest, most) + 1)
-        size = min(sizes, key=lambda size: -(-vectors // size) * size * _GROUP_COSTS[size])
-        groups, spare = -(-vectors // size), -vectors % size
-        starts = [(k - spare) * lanes for k in range(size)]
-        slots = [_Slot(start, 0, max(-start, 0)) for start in starts]
-        if overhang:
-            slots[-1] = _Slot(starts[-1], groups - 1, -overhang)
-        return cls(lanes, groups, slots)
 
 
 def work_per_element(task: Task) -> int:
@@ -115,50 +81,39 @@ class LoopKernel:
             axes.append(axis)
         return axes or [_Axis(1, False, dict.fromkeys(self._places, 0))]
 
-    def _covered(self, task: Task, target: Target) -> _Cover:
+    def _covered(self, task: Task, target: Target) -> Cover:
         """Several vectors at once keep the processor busy while each waits on its last step."""
         sizes = [var.dtype.itemsize for var in task.steps if var.dtype.kind == "f"]
         is_scattered = any(stride not in (0, 1) for stride in self._inner.strides.values())
         lanes = target.vector_bytes // min(sizes, default=4)
         waits = self._reductions or any(step.kind in LONG_STEPS for step in task.steps)
-        most = 1 if is_scattered else max(_GROUP_COSTS) if waits else 2
-        return _Cover.of(self._inner.length, lanes, most)
+        most = 1 if is_scattered else LARGEST_GROUP if waits else 2
+        return Cover.of(self._inner.length, lanes, most)
 
     def _keep_lanes(self, row: Pointers) -> None:
-        count = len(self._reductions)
-        with self.function.loop(self._cover.groups) as group:
-            top = self._moved(row, self._inner, group, self._cover.lanes * len(self._cover.slots))
-            offsets = self._offsets(group)
-            totals = self._identities() * len(offsets)
+        cover = self._cover
+        pairs = list(product(range(len(cover.slots)), self._reductions))
+        with self.function.loop(cover.groups) as group:
+            top = self._moved(row, self._inner, group, cover.span)
+            offsets = [slot.offset(self.function, group) for slot in cover.slots]
+            totals = [self._identity(reduction) for _, reduction in pairs]
             with self._loops(self._across, top, totals) as at:
-                pairs = [
-                    (r, values) for values in self._body(at, offsets) for r in self._reductions
-                ]
-                totals[:] = [
-                    self._taken_in(*pair, t) for pair, t in zip(pairs, totals, strict=True)
-                ]
-            for k, total in enumerate(totals):
-                self._store(total, self._reductions[k % count], top, offsets[k // count])
+                results = self._body(at, offsets)
+                for k, (slot, reduction) in enumerate(pairs):
+                    totals[k] = self._taken_in(reduction, results[slot], totals[k])
+            for total, (slot, reduction) in zip(totals, pairs, strict=True):
+                self._store(total, reduction, top, offsets[slot])
 
     def _reduce_along_lanes(self, row: Pointers) -> None:
-        totals, cover = self._identities(), self._cover
+        cover, totals = self._cover, [*map(self._identity, self._reductions)]
         with (
             self._loops(self._across, row, totals) as start,
             self.function.loop(cover.groups, totals) as group,
         ):
-            at = self._moved(start, self._inner, group, cover.lanes * len(cover.slots))
-            results = self._body(at, self._offsets(group))
+            at = self._moved(start, self._inner, group, cover.span)
+            results = self._body(at, [slot.offset(self.function, group) for slot in cover.slots])
             for k, reduction in enumerate(self._reductions):
-                part = None
-                for slot, values in zip(cover.slots, results, strict=True):
-                    if slot.shift and reduction.kind == "sum":
-                        term = self._without_repeats(
-                            self._value(reduction.args[0], values), slot, group
-                        )
-                        part = term if part is None else part + term
-                    else:
-                        part = self._taken_in(reduction, values, part)
-                assert part is not None
+                part = self._reduced_group(reduction, results, group)
                 totals[k] = primitives.combine(reduction, totals[k], part)
         for reduction, total in zip(self._reductions, totals, strict=True):
             while half := total.lanes // 2:
@@ -166,23 +121,17 @@ class LoopKernel:
                 total = primitives.combine(reduction, *halves)
             total.store(row[reduction])
 
-    def _without_repeats(self, term: Vector, slot: _Slot, group: Index) -> Vector:
-        """Zero in the lanes that another vector has too."""
-        lanes = term.lanes
-        kept = [k if slot.shift < 0 and k >= -slot.shift else lanes + k for k in range(lanes)]
-        trimmed = term.pick(kept, term.like(0))
-        if isinstance(group, int):
-            return trimmed
-        is_moved = self.function.let(f"icmp eq i64 {group}, {slot.when}")
-        return term.let(f"select i1 {is_moved}, {trimmed}, {term}")
+    def _reduced_group(self, reduction: Var, results: list[Values], group: Index) -> Vector:
+        """A group's vectors as one, so that the running total waits on a single step."""
+        terms = [self._value(reduction.args[0], values) for values in results]
+        for k, slot in enumerate(self._cover.slots):
+            if slot.shift and reduction.kind == "sum":
+                terms[k] = slot.without_repeats(terms[k], group)
+        return reduce(partial(primitives.combine, reduction), terms)
 
-    def _identities(self) -> list[Vector]:
-        constant, lanes = self.function.constant, self._cover.lanes
-        return [constant(primitives.identity(r), r.dtype, lanes) for r in self._reductions]
-
-    def _offsets(self, group: Index) -> list[Index]:
-        choose, slots = self.function.choose, self._cover.slots
-        return [choose(group, when, start + shift, start) for start, when, shift in slots]
+    def _identity(self, reduction: Var) -> Vector:
+        start = primitives.identity(reduction)
+        return self.function.constant(start, reduction.dtype, self._cover.lanes)
 
     @contextmanager
     def _loops(self, axes: list[_Axis], at: Pointers, carried: list[Vector]) -> Iterator[Pointers]:
@@ -232,11 +181,9 @@ class LoopKernel:
         assert var.constant is not None
         return self.function.constant(var.constant.item(), var.dtype, self._cover.lanes)
 
-    def _taken_in(self, reduction: Var, values: Values, total: Vector | None) -> Vector:
+    def _taken_in(self, reduction: Var, values: Values, total: Vector) -> Vector:
         """`total`, with one more vector of what is being reduced."""
         term = reduction.args[0]
-        if total is None:
-            return self._value(term, values)
         if reduction.kind == "sum" and self._is_bare_product(term):
             return self._product_plus(term, values, total)
         return primitives.combine(reduction, total, self._value(term, values))

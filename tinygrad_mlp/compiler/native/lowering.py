@@ -9,6 +9,7 @@ from tinygrad_mlp.compiler.simplify import scalar_of
 
 _LARGEST_POWER = 4  # each multiplication adds a rounding
 _LARGEST_FOR_ONE_CORE = 1 << 18  # elements of a matrix that multiplies a vector
+_NARROW = 64  # however long such a matrix is, our loops cross it as fast as BLAS
 
 
 class Lowering(Canonicalizer):
@@ -28,8 +29,9 @@ class Lowering(Canonicalizer):
             a, b = step.args
             if a.ndim == b.ndim == 2 and a.shape[1] == 1:
                 return self.apply("multiply", step, a, b)
-            is_small = max(a.size, b.size) <= _LARGEST_FOR_ONE_CORE
-            if a.ndim == b.ndim == 2 and 1 in step.shape and is_small:
+            matrix = max(a, b, key=lambda var: var.size)
+            is_for_blas = matrix.size > _LARGEST_FOR_ONE_CORE and min(matrix.shape) > _NARROW
+            if a.ndim == b.ndim == 2 and 1 in step.shape and not is_for_blas:
                 return self._times_vector(step)
         return super().rewrite(step)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import groupby
 
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels
@@ -60,9 +61,11 @@ class Round:
 
 def deal(tasks: list[Task], plan: Plan, target: Target, cores: int) -> list[Round]:
     """Each worker keeps the order of `tasks`. A new round begins wherever one must."""
-    rounds, writer = [Round()], kernels.Kernels(plan, target)
-    for task in tasks:
-        calls = writer.calls(task, cores if task.shard is None else 1)
-        while not rounds[-1].take(task, calls, plan, cores):
-            rounds.append(Round())
+    rounds, writer = [], kernels.Kernels(plan, target)
+    for is_common, stage in groupby(tasks, lambda task: task.shard is None):
+        rounds.append(Round())
+        for task in stage:
+            calls = writer.calls(task, cores if is_common else 1)
+            while not rounds[-1].take(task, calls, plan, cores):
+                rounds.append(Round())
     return rounds

@@ -1,9 +1,9 @@
-"""Sharing large kernels among cores.
+"""Sharing work among cores.
 
-The calling thread runs the program. At a large kernel it posts the kernel's pieces on a board in
+The calling thread runs the program. At a round worth sharing it posts a job's pieces on a board in
 the arena, and it and any helper threads take them one at a time. It waits only for pieces that a
 helper has begun, so a busy machine costs little, and with no helpers it does them all itself.
-Pieces never share an element of the result, so the result does not depend on who did what.
+Pieces never share an element of a result, so results do not depend on who did what.
 """
 
 import ctypes
