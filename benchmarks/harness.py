@@ -32,8 +32,8 @@ def seconds(function, *args):
 def long_enough(run, units=1):
     """How many units, at least those given, make `run(units)` long enough to time."""
     # Twice, since a longer run than before may have had something new to compile.
-    while (taken := min(seconds(run, units), seconds(run, units))) < RUN_SECONDS / 2:
-        units = max(units + 1, int(units * min(30, 0.7 * RUN_SECONDS / taken)))
+    while (taken := min(seconds(run, units), seconds(run, units))) < RUN_SECONDS:
+        units = max(units + 1, int(units * min(30, 1.2 * RUN_SECONDS / taken)))
     return units
 
 

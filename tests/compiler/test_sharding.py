@@ -9,6 +9,7 @@ from native_targets import RUNNABLE
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler import executable
 from tinygrad_mlp.compiler.native import assembly, backend, planning, rounds
+from tinygrad_mlp.compiler.native.trials import Trials
 from tinygrad_mlp.compiler.trace import trace
 
 RAMP = np.arange(13.0)[:, None]
@@ -145,3 +146,15 @@ def test_a_bad_label_in_either_shard_changes_nothing(row):
         step(x, y)
     for tensor, value in zip(tensors, before, strict=True):
         np.testing.assert_array_equal(tensor.numpy(), value)
+
+
+@pytest.mark.parametrize("per_call", [1, 70, 100_000])
+def test_trials_follow_whichever_way_is_faster_at_the_time(per_call):
+    trials = Trials(work_per_step=1_000_000)
+    for with_help in (0.6, 1.7, 0.8):  # the time of a step, if one alone takes 1
+        ways = []
+        while len(ways) < 100_000:
+            steps, is_helped = trials.next_stretch(min(per_call, 100_000 - len(ways)))
+            trials.note(steps, steps * (with_help if is_helped else 1))
+            ways += [is_helped] * steps
+        assert np.mean(np.equal(ways[20_000:], with_help < 1)) > 0.95

@@ -10,6 +10,7 @@ kernels.py    the calls that carry out a task, to kernels from:
 rounds.py     which of those calls can be made at the same time
 assembly.py   functions that make them
 team.py       the threads that share them
+trials.py     whether those threads are any help at the moment
 batches.py    the loop over batches, so that many steps are one call
 backend.py    all of that, loaded and ready to call
 ir.py         functions, loops and vectors as Python objects

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tinygrad_mlp.compiler.memory import Plan
-from tinygrad_mlp.compiler.native import team
+from tinygrad_mlp.compiler.native import kernels, team
 from tinygrad_mlp.compiler.native.assembly import Assembly
 from tinygrad_mlp.compiler.native.batches import BatchLoop
 from tinygrad_mlp.compiler.native.target import Target, host, load
@@ -14,6 +14,7 @@ from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
 
+_WORTH_WAKING_HELPERS = 1 << 23  # for a single run, in the units of `kernels.work`
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
@@ -27,13 +28,15 @@ class NativeCode:
         self._engine = load(assembly.module.text, target)
         self._team = None
         if assembly.board is not None:
-            self._team = team.Team(self._engine, assembly.board, target.cores - 1)
+            self._team = team.Team(
+                self._engine, assembly.board, target.cores - 1, _work(self.plans[0])
+            )
         self.binders = [*map(self._binder, self.plans, assembly.parts)]
         self.loop = BatchLoop(self._engine, self.plans, self._team) if assembly.has_loop else None
 
     def _binder(self, plan: Plan, parts: list[str | Var]) -> Callable[[Array], Callable[[], Any]]:
         if len(parts) == 1 and isinstance(parts[0], str):
-            is_long = team.steps_worth_help(plan) == 1
+            is_long = _work(plan) >= _WORTH_WAKING_HELPERS
             return partial(_bind, self._function(parts[0]), self._team if is_long else None)
         source = Source(plan)
         for part in parts:
@@ -45,6 +48,10 @@ class NativeCode:
 
     def _function(self, name: str) -> Any:
         return _SEGMENT(self._engine.get_function_address(name))
+
+
+def _work(plan: Plan) -> int:
+    return sum(map(kernels.work, plan.tasks))
 
 
 def _bind(function: Any, helpers: team.Team | None, arena: Array) -> Callable[[], Any]:

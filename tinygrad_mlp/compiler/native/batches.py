@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native.ir import Function, Module
-from tinygrad_mlp.compiler.native.team import Team, steps_worth_help
+from tinygrad_mlp.compiler.native.team import Team
 from tinygrad_mlp.engine.dispatch import Array
 
 _SIGNATURE = (
@@ -70,7 +70,7 @@ class BatchLoop:
     """The compiled loop. It trusts its arguments, so they are all checked here."""
 
     def __init__(self, engine: Any, plans: Sequence[Plan], team: Team | None) -> None:
-        self._team, self._worth_help = team, steps_worth_help(plans[0])
+        self._team = team
         self._function = _PROTOTYPE(engine.get_function_address("batches"))
         self._plans = plans
 
@@ -107,6 +107,6 @@ class BatchLoop:
             sizes = (order.strides[0], per_pass, first + steps.start, len(steps))
             return int(self._function(*pointers, into, *sizes))
 
-        if self._team is None or len(results) < self._worth_help:
+        if self._team is None:
             return run(range(len(results)))
         return self._team.run_many(arena, run, len(results))

@@ -16,17 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.memory import LINE, Plan
-from tinygrad_mlp.compiler.native import kernels
+from tinygrad_mlp.compiler.memory import LINE
 from tinygrad_mlp.compiler.native.ir import Function, Module
+from tinygrad_mlp.compiler.native.trials import Trials
 from tinygrad_mlp.engine.dispatch import Array
 
 # The board's fields. Pieces are numbered from the first ever posted, so the counts only rise.
 _POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
 BOARD_BYTES = 2 * LINE
 _SPINS_BEFORE_YIELDING = 2000
-_WORTH_WAKING_HELPERS = 1 << 23  # in the units of `kernels.work`
-_SHORTEST_TRIAL = 12  # steps; those too long for a burst to hold many always gain from help
 
 _FUNCTIONS = f"""
 declare i32 @sched_yield()
@@ -111,15 +109,11 @@ def share(module: Module, caller: Function, board: int, job: str, pieces: int) -
     caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {job}, i64 {pieces})")
 
 
-def steps_worth_help(plan: Plan) -> int:
-    """The fewest runs of `plan` that repay the time that it takes to wake the helpers."""
-    return -(-_WORTH_WAKING_HELPERS // max(1, sum(map(kernels.work, plan.tasks))))
-
-
 class Team:
     """Helper threads for one compiled module."""
 
-    def __init__(self, engine: Any, board: int, helpers: int) -> None:
+    def __init__(self, engine: Any, board: int, helpers: int, work_per_step: int) -> None:
+        self._trials = Trials(work_per_step)
         self._engine, self._board, self._helpers = engine, board, helpers
         self._help = _HELP(engine.get_function_address("help"))
 
@@ -135,26 +129,17 @@ class Team:
             shift += 1
 
     def run_many(self, arena: Array, run: Callable[[range], int], count: int) -> int:
-        """Take `count` steps; `run` takes some of them, and says how many went well.
-
-        Whether helpers help depends on how far apart the cores are and on what else they are
-        doing, which changes by the second. So a few steps are timed each way first.
-        """
-
-        def helped(steps: range) -> int:
-            return self.run(arena, partial(run, steps))
-
-        trial = count // 32
-        if trial < _SHORTEST_TRIAL:
-            return helped(range(count))
-        seconds = {}
-        for start, way in ((0, run), (trial, helped)):
-            began = time.perf_counter()
-            if (done := way(range(start, start + trial))) < trial:
-                return start + done
-            seconds[way] = time.perf_counter() - began
-        faster = helped if seconds[helped] < 0.9 * seconds[run] else run
-        return 2 * trial + faster(range(2 * trial, count))
+        """Take `count` steps; `run` takes some of them, and says how many went well."""
+        done = 0
+        while done < count:
+            steps, is_helped = self._trials.next_stretch(count - done)
+            stretch, began = partial(run, range(done, done + steps)), time.perf_counter()
+            went_well = self.run(arena, stretch) if is_helped else stretch()
+            if went_well < steps:
+                return done + went_well
+            self._trials.note(steps, time.perf_counter() - began)
+            done += steps
+        return done
 
     def _work_shift(self, arena: Array, shift: int) -> None:
         # The arena and the code stay alive through this frame, however late the helper leaves.
