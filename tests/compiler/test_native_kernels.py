@@ -169,7 +169,8 @@ def test_the_batch_loop_refuses_what_could_overrun_its_buffers():
     model = tg.MLP([3, 2], seed=0)
     step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1), "native")
     x, y = np.ones((8, 3)), np.zeros(8, np.int64)
-    executable = Executable([trace_step(step, [x[:4], y[:4]])], len(step.tensors), "native")
+    program = trace_step(step, [x[:4], y[:4]])
+    executable = Executable([program], len(step.tensors), "native", in_bursts=True)
     order = np.arange(8).reshape(1, 8)
 
     def loop(tables=(x, y), order=order, first=0, results=2, dtype=float):

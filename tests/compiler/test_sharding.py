@@ -132,7 +132,8 @@ def test_sharded_training_is_the_same_on_any_number_of_cores(batch, count, monke
 
 
 @pytest.mark.parametrize("row", [0, 63])
-def test_a_bad_label_in_either_shard_changes_nothing(row):
+def test_a_bad_label_in_either_shard_changes_nothing(row, monkeypatch):
+    monkeypatch.setattr(planning, "_shard_count", lambda *_: 2)
     model = tg.MLP([64, 64, 10], seed=0)
     optimizer = tg.Adam(model.parameters())
     step = tg.compile_step(model, tg.softmax_cross_entropy, optimizer, "native")

@@ -130,7 +130,7 @@ def test_every_built_in_part_agrees_and_is_wholly_native(activation, loss, y, op
     model = build()
     step = Step(model, loss, optimizer(model.parameters()), "native")
     assert step.watch.is_pure
-    compiled = CompiledStep(step, [(x[:10], y[:10]), (x[:7], y[:7])], "native")
+    compiled = CompiledStep(step, [(x[:10], y[:10]), (x[:7], y[:7])], "native", in_bursts=True)
     assert compiled.executable.code.native.loop is not None  # there is none if NumPy has a part
 
 

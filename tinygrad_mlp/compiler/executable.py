@@ -35,13 +35,21 @@ class Routine(NamedTuple):
 
 
 class Executable:
-    """Programs that share their first `state` inputs, compiled, with memory to run in."""
+    """Programs that share their first `state` inputs, compiled, with memory to run in.
+
+    `in_bursts` says that the first will be run many times in a row, on batches of rows.
+    """
 
     def __init__(
-        self, programs: Sequence[Program], state: int, backend: str, target: Target | None = None
+        self,
+        programs: Sequence[Program],
+        state: int,
+        backend: str,
+        target: Target | None = None,
+        in_bursts: bool = False,
     ) -> None:
         structure = tuple(program.structure() for program in programs)
-        self.code = _compile(_Request(structure, state, backend, target, list(programs)))
+        self.code = _compile(_Request(structure, state, backend, target, in_bursts, list(programs)))
         plans = self.code.plans
         self.arena = arena = new_arena(plans[-1].end)
         self.state = [place.view(arena) for place in plans[0].state]
@@ -86,6 +94,7 @@ class _Request:
     state: int
     backend: str
     target: Target | None
+    in_bursts: bool
     programs: list[Program] = field(compare=False)
 
 
@@ -99,7 +108,7 @@ def _compile(request: _Request) -> Code:
         extras.require("llvmlite", 'backend="native"')
         from tinygrad_mlp.compiler.native.backend import NativeCode
 
-        native = NativeCode(programs, request.state, request.target)
+        native = NativeCode(programs, request.state, request.target, request.in_bursts)
         return Code(native.plans, native.binders, native)
 
 

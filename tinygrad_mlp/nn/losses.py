@@ -56,11 +56,11 @@ def softmax_cross_entropy(
         losses = -expected(log_softmax(logits), targets)
     elif class_weight is not None:  # the op wants rows that sum to one
         mass = targets.sum(axis=-1)
-        losses = mass * cross_entropy(logits, targets / _nonzero(mass)[..., None], average=False)
+        losses = mass * cross_entropy(logits, targets / _nonzero(mass)[..., None])
     elif reduction == "mean" and sample_weight is None and 0 not in logits.shape:
         return cross_entropy(logits, targets, average=True)
     else:
-        losses = cross_entropy(logits, targets, average=False)
+        losses = cross_entropy(logits, targets)
     return _reduce(losses, reduction, sample_weight, shares)
 
 

@@ -46,7 +46,7 @@ def expected(scores: Value, targets: Value) -> Value:
     return (targets * np.where(targets, scores, 0)).sum(axis=-1)
 
 
-def _cross_entropy(logits: Value, targets: Value, average: bool) -> Value:
+def _cross_entropy(logits: Value, targets: Value, average: bool = False) -> Value:
     shifted = _shifted(logits, -1)
     total = np.exp(shifted).sum(axis=-1, keepdims=True)
     losses = np.log(total)[..., 0] - expected(shifted, targets)
@@ -54,7 +54,7 @@ def _cross_entropy(logits: Value, targets: Value, average: bool) -> Value:
 
 
 def _cross_entropy_rule(
-    grad: Value, out: Value, logits: Value, targets: Value, average: bool
+    grad: Value, out: Value, logits: Value, targets: Value, average: bool = False
 ) -> Value:
     """The textbook's Y - T. It holds because each row of targets sums to one."""
     per_row = grad / math.prod(logits.shape[:-1]) if average else grad[..., None]

@@ -92,7 +92,7 @@ class TrainingStep:
         if backend == "auto":
             backend = variant.chooser.backend(2 * variant.calls, batch)
         if backend not in (variant.backend, "eager"):
-            variant.compiled = CompiledStep(self._step, [batch], backend)
+            variant.compiled = CompiledStep(self._step, [batch], backend, in_bursts=False)
             variant.routine = variant.compiled.executable.all_or_nothing(0)
             variant.backend = backend
         variant.next_review = variant.calls + 1 + variant.calls // 4

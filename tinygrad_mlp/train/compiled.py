@@ -18,9 +18,11 @@ class CompiledStep:
     Anyone else who reads or replaces them gets a copy, which `take_tensors` then notices.
     """
 
-    def __init__(self, step: Step, batches: Sequence[Sequence[Array]], backend: str) -> None:
+    def __init__(
+        self, step: Step, batches: Sequence[Sequence[Array]], backend: str, in_bursts: bool
+    ) -> None:
         programs = [trace_step(step, batch) for batch in batches]
-        self.executable = Executable(programs, len(step.tensors), backend)
+        self.executable = Executable(programs, len(step.tensors), backend, in_bursts=in_bursts)
         self.routines = self.executable.routines
         self._tensors = step.tensors
         self._expected: list[Any] = [None] * len(step.tensors)

@@ -23,7 +23,7 @@ class Runner:
         if backend != "eager":
             sizes = [batch_size, rows % batch_size] if rows % batch_size else [batch_size]
             batches = [[table[:size] for table in tables] for size in sizes]
-            self._compiled = CompiledStep(step, batches, backend)
+            self._compiled = CompiledStep(step, batches, backend, in_bursts=True)
 
     def run(self, order: Array, first: int, count: int) -> Array:
         """The losses of `count` steps, or of fewer if the last is not finite.

@@ -20,7 +20,9 @@ _WORTH_A_TEAM = 3 << 19  # in the units of `kernels.work`
 class Assembly:
     """The IR of some programs. Each is a list of parts: a function's name, or a step for NumPy."""
 
-    def __init__(self, programs: Sequence[Program], state: int, target: Target) -> None:
+    def __init__(
+        self, programs: Sequence[Program], state: int, target: Target, in_bursts: bool = False
+    ) -> None:
         self.module = Module()
         self.plans: list[Plan] = []
         self.parts: list[list[str | Var]] = []
@@ -30,11 +32,12 @@ class Assembly:
         self._jobs = count()
         lowered = [Lowering().run(program) for program in programs]
         self._planner = Planner(lowered, target)
-        lowered[0] = self._planner.in_shards(lowered[0], state)
+        least_work = 0 if in_bursts else team.WORTH_WAKING_HELPERS
+        lowered[0] = self._planner.in_shards(lowered[0], state, least_work)
         for program in lowered:
             self._add(self._planner.plan(program, state, self.plans[-1].end if self.plans else 0))
         self.is_one_call = all([type(part) for part in parts] == [str] for parts in self.parts)
-        self.has_loop = state > 0 and self.is_one_call and can_loop(self.plans)
+        self.has_loop = in_bursts and self.is_one_call and can_loop(self.plans)
         if self.has_loop:
             define_loop(self.module, self.plans, [f"@{name}" for (name,) in self.parts])
 

@@ -14,16 +14,17 @@ from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
 
-_WORTH_WAKING_HELPERS = 1 << 23  # for a single run, in the units of `kernels.work`
 _SEGMENT = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
 class NativeCode:
     """For each program a plan and a way to run it; and if they allow, the loop over batches."""
 
-    def __init__(self, programs: Sequence[Program], state: int, target: Target | None) -> None:
+    def __init__(
+        self, programs: Sequence[Program], state: int, target: Target | None, in_bursts: bool
+    ) -> None:
         target = target or host()
-        assembly = Assembly(programs, state, target)
+        assembly = Assembly(programs, state, target, in_bursts)
         self.plans, self.is_one_call = assembly.plans, assembly.is_one_call
         self._engine = load(assembly.module.text, target)
         self._team = None
@@ -36,7 +37,7 @@ class NativeCode:
 
     def _binder(self, plan: Plan, parts: list[str | Var]) -> Callable[[Array], Callable[[], Any]]:
         if len(parts) == 1 and isinstance(parts[0], str):
-            is_long = _work(plan) >= _WORTH_WAKING_HELPERS
+            is_long = _work(plan) >= team.WORTH_WAKING_HELPERS
             return partial(_bind, self._function(parts[0]), self._team if is_long else None)
         source = Source(plan)
         for part in parts:

@@ -37,12 +37,12 @@ class Planner:
         if not self.is_whole:
             self._largest = _SMALL_PRODUCT
 
-    def in_shards(self, program: Program, state: int) -> Program:
+    def in_shards(self, program: Program, state: int, least_work: int) -> Program:
         """Sharded, if that suits it."""
         if not self.is_whole:
             return program
         axes = batch_axes(program, program.inputs[state:])
-        count = _shard_count(program, axes)
+        count = _shard_count(program, axes, least_work)
         return (count > 1 and shard(program, axes, count, Lowering())) or program
 
     def plan(self, program: Program, state: int, start: int) -> Plan:
@@ -86,15 +86,16 @@ class Planner:
         return total
 
 
-def _shard_count(program: Program, axes: dict[Var, int]) -> int:
+def _shard_count(program: Program, axes: dict[Var, int], least_work: int) -> int:
     """Shards change how sums round, so the number of cores at hand must have no say in this."""
     rows = min((var.shape[axis] for var, axis in axes.items()), default=0)
     work = sum(kernels.work(Task([step])) for step in program.steps if not is_view(step))
     # Cores that share out each kernel trade its results; cores with shards trade their sums.
     results = sum(var.size for var in axes if var.kind == "matmul")
     sums = total_size(program, axes)
-    for count, least_rows, least_work, most_work in _SHARDINGS:
-        if rows >= least_rows and least_work <= work < most_work and count * sums <= 3 * results:
+    for count, least_rows, low, high in _SHARDINGS:
+        fits = rows >= least_rows and max(low, least_work) <= work < high
+        if fits and count * sums <= 3 * results:
             return count
     return 1
 

@@ -24,6 +24,7 @@ from tinygrad_mlp.engine.dispatch import Array
 # The board's fields. Pieces are numbered from the first ever posted, so the counts only rise.
 _POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
 BOARD_BYTES = 2 * LINE
+WORTH_WAKING_HELPERS = 1 << 23  # for a single run, in the units of `kernels.work`
 _SPINS_BEFORE_YIELDING = 2000
 
 _FUNCTIONS = f"""
