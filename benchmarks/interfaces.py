@@ -3,6 +3,8 @@
 python benchmarks/interfaces.py [prediction] [transforms] [startup] [auto]
 """
 
+import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -140,8 +142,9 @@ def _whole_run(work, steps, backend):
 def auto():
     """Each run is the first in its process, so it pays for all its compiling and importing."""
     lengths = [1, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000]
-    harness.print_header('Time of "auto" over that of the best', "steps", *lengths)
-    rng = np.random.default_rng()
+    seed = int(os.environ.get("SEED", secrets.randbelow(10**6)))
+    harness.print_header(f'Time of "auto" over that of the best, SEED={seed}', "steps", *lengths)
+    rng = np.random.default_rng(seed)
     for work in [*SMALL, LARGE[0], *(drawn(rng) for _ in range(4))]:
         ratios, backends = [], ["auto", "eager", "numpy", "native"]
         for steps in lengths:

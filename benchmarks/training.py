@@ -10,6 +10,7 @@ import math
 import secrets
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import harness
@@ -20,6 +21,7 @@ from workloads import LARGE, SMALL, drawn, of_width
 FEWEST_STEPS = 100  # in a timed run, so that it is steady training that is timed
 SETTLING_SECONDS = 0.15  # for the last contender's threads to stop spinning
 WIDTHS = [8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048]
+_this_process = {}  # in a contender's process, what to time
 
 
 class Result(NamedTuple):
@@ -30,8 +32,7 @@ class Result(NamedTuple):
 
 
 def prepare(contender, work):
-    """Make this process the contender's. Return all of its Result but the step, if it has one."""
-    global _timed_run
+    """Make this process the contender's. Its step counts as endless until a turn is timed."""
     train = CONTENDERS[contender](work)
     if train is None:
         return None
@@ -39,13 +40,12 @@ def prepare(contender, work):
     loss = train(1)
     compiling = time.perf_counter() - start - harness.seconds(train, 1)
     epochs = harness.long_enough(train, -(-FEWEST_STEPS // work.batches))
-    _timed_run = train, epochs, epochs * work.batches
+    _this_process.update(run=partial(train, epochs), steps=epochs * work.batches)
     return Result(math.inf, max(compiling, 0), loss, harness.peak_megabytes())
 
 
 def take_turn():
-    train, epochs, steps = _timed_run
-    return harness.seconds(train, epochs) / steps * 1e6
+    return harness.seconds(_this_process["run"]) / _this_process["steps"] * 1e6
 
 
 def compare(work, contenders, rounds):

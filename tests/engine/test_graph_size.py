@@ -153,3 +153,13 @@ def test_memory_is_flat_over_training_steps():
     train(300)  # fills the interpreter's free lists
     few, many = (traced_bytes(lambda n=n: train(n))[0] for n in (100, 600))
     assert many - few < 500 * 16  # less than the smallest object for each extra step
+
+
+def test_the_gradient_of_a_bias_over_a_long_batch_is_accurate_and_keeps_no_memory():
+    bias = tg.Tensor(np.zeros(1, np.float32), requires_grad=True)
+    tracemalloc.start()
+    (np.zeros((10**6, 1), np.float32) + bias).mean().backward()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 100_000
+    assert bias.grad[0] == pytest.approx(1, rel=1e-6)

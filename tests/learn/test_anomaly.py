@@ -147,3 +147,10 @@ def test_the_remedy_keeps_to_the_point():
     assert "empty batch" in str(anomaly_of(np.mean, []))
     guarded = str(anomaly_of(lambda x: np.where(x > 0, np.exp(x), 0), [1000.0]))
     assert "exp overflows" in guarded
+
+
+def test_the_row_whose_loss_is_nan_is_named():
+    logits = np.zeros((50, 3))
+    logits[37] = -np.inf
+    with pytest.raises(FloatingPointError, match=r"\[37\]"), tg.detect_anomaly(allow_inf=True):
+        tg.softmax_cross_entropy(tg.Tensor(logits, requires_grad=True), np.zeros(50, int))

@@ -27,7 +27,7 @@ def walk(
 
     A Tensor's gradient is the sum of what all its consumers send it, so it must wait for them.
     Every consumer was made after the Tensor that it consumes: it is enough to take the newest
-    Tensor each time.
+    Tensor each time. Leaves pass nothing on, so they simply come last.
 
     `only` limits the walk to those Tensors. `operands` can give the rules something other than
     the recorded arrays: with Tensors in their place, the walk is itself recorded.
@@ -62,7 +62,7 @@ def walk(
                 if source._node:
                     heappush(waiting, (-source._serial, source))
 
-    for leaf, grad in totals.items():  # leaves pass nothing on, so they needed no turn
+    for leaf, grad in totals.items():
         yield leaf, grad.dense() if isinstance(grad, Patch) else grad
 
 
@@ -86,14 +86,20 @@ def conform(share: Value, node: Node, position: int) -> Value:
 def unbroadcast(grad: Value, shape: tuple[int, ...]) -> Value:
     """Undo broadcasting. An element that was used in many places gets the sum from them all."""
     added = grad.ndim - len(shape)
-    if added == 1 and type(grad) is np.ndarray and grad.ndim == 2 and grad.dtype.char in "fd":
-        grad = _ones(len(grad), grad.dtype).dot(grad)  # a bias: several times quicker than a sum
-    elif added > 0:
-        grad = grad.sum(axis=0 if added == 1 else tuple(range(added)))
+    if added > 0:
+        grad = _sum_of_rows(grad) if added == 1 else grad.sum(axis=tuple(range(added)))
     if added >= 0 and grad.shape != shape:
         stretched = tuple(axis for axis, n in enumerate(shape) if n == 1 != grad.shape[axis])
         grad = grad.sum(axis=stretched, keepdims=True)
     return grad
+
+
+def _sum_of_rows(grad: Value) -> Value:
+    """`grad.sum(axis=0)`. On a small matrix, a product with ones is several times quicker."""
+    is_small_matrix = type(grad) is np.ndarray and grad.ndim == 2 and grad.size <= 1 << 14
+    if is_small_matrix and grad.dtype.char in "fd":
+        return _ones(len(grad), grad.dtype).dot(grad)
+    return grad.sum(axis=0)
 
 
 @lru_cache(8)

@@ -97,8 +97,10 @@ class Tensor(NumpyLike):
                 f"backward() needs a single number, but this Tensor has shape {self.shape}. "
                 "Call .sum() or .mean() first, or pass backward a gradient of that shape."
             )
-        one = np.array(1, self._value.dtype, ndmin=self._value.ndim)
-        seed = one if grad is None else self._like_self(grad, "grad")
+        if grad is None:
+            seed = np.array(1, self._value.dtype, ndmin=self._value.ndim)  # quicker than np.ones
+        else:
+            seed = self._like_self(grad, "grad")
         # The walk ends before any .grad changes, so an error in a rule leaves them all alone.
         for leaf, total in [pair for pair in walk({self: seed}) if pair[0]._node is None]:
             total = total if leaf._grad is None else leaf._grad + total

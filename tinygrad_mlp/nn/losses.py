@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Value, as_value
+from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.ops.activations import as_float, sigmoid_op, softplus
@@ -57,7 +58,7 @@ def softmax_cross_entropy(
     elif class_weight is not None:  # the op wants rows that sum to one
         mass = targets.sum(axis=-1)
         losses = mass * cross_entropy(logits, targets / _nonzero(mass)[..., None])
-    elif reduction == "mean" and sample_weight is None and 0 not in logits.shape:
+    elif reduction == "mean" and sample_weight is None and _can_average_at_once(targets):
         return cross_entropy(logits, targets, average=True)
     else:
         losses = cross_entropy(logits, targets)
@@ -174,6 +175,11 @@ def _class_targets(logits: Value, labels: Value) -> Value:
             "summing to 1. For independent yes-or-no answers, use sigmoid_cross_entropy."
         )
     return rows if isinstance(rows, Tensor) and rows.requires_grad else rows / sums
+
+
+def _can_average_at_once(targets: Value) -> bool:
+    """Not an empty batch, which is an error; nor under `detect_anomaly`, which names the row."""
+    return targets.size > 0 and interpreter.get() is None
 
 
 def _smoothed(targets: Value, smoothing: float, classes: int) -> Value:

@@ -30,9 +30,10 @@ matmul = ufunc_op(np.matmul, _matmul_left_rule, _matmul_right_rule)
 
 
 def _times(x: Value, y: Value) -> Value:
-    """`x @ y`. On two matrices `dot` starts sooner; but to it, a lone 0 times NaN is 0."""
-    are_matrices = type(x) is type(y) is np.ndarray and x.ndim == 2 and x.size > 1 < y.size
-    return x.dot(y) if are_matrices else x @ y
+    """`x @ y`. On two matrices, `dot` starts sooner."""
+    are_matrices = type(x) is type(y) is np.ndarray and x.ndim == 2
+    # `dot` treats a 1 x 1 operand as a scale, and BLAS scales even NaN by 0 to 0.
+    return x.dot(y) if are_matrices and x.size > 1 and y.size > 1 else x @ y
 
 
 # `x @ w + b` as one op, since on a small network recording a node costs as much as computing it.

@@ -43,14 +43,15 @@ def _logsumexp(x: Value, axis: Axis, keepdims: bool) -> Value:
 
 def expected(scores: Value, targets: Value) -> Value:
     """Each row's scores, weighted by its targets. A target of 0 adds nothing, even at log 0."""
-    return (targets * np.where(targets, scores, 0)).sum(axis=-1)
+    return (targets * np.where(targets != 0, scores, 0)).sum(axis=-1)
 
 
 def _cross_entropy(logits: Value, targets: Value, average: bool = False) -> Value:
+    """log(sum(exp(z))) - sum(T * z) for each row; or, to save recording a node, their mean."""
     shifted = _shifted(logits, -1)
     total = np.exp(shifted).sum(axis=-1, keepdims=True)
     losses = np.log(total)[..., 0] - expected(shifted, targets)
-    return mean.forward(losses, None, False) if average else losses
+    return mean.forward(losses, axis=None, keepdims=False) if average else losses
 
 
 def _cross_entropy_rule(

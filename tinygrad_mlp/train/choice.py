@@ -31,10 +31,16 @@ class _Guess(NamedTuple):
 
 _EAGER = _Guess(0, 0, 120, 16, 0.0008, 0.0015)
 _NUMPY = _Guess(3_000, 550, 18, 4.3, 0.0005, 0.0005)
-_NATIVE = _Guess(100_000, 2_800, 0, 0, 0, 0)
+_LEAST_NATIVE = _Guess(100_000, 2_800, 0, 0, 0, 0)
 _WORST_UNDERESTIMATE = 6  # of a NumPy step by its guess, as with GELU and dropout
 _SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
-_SLOW_PER_BYTE = {"tanh": 7e-4, "where": 7e-4, "exp": 1.4e-4, "log": 1.4e-4, "log1p": 1.4e-4}
+
+# Fitted to timings of 90 networks. First, what native code takes to compile, over NumPy source:
+_TO_START, _PER_OPERATION, _PER_PRODUCT_SHAPE = 105_000, 280, 8_600
+_PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS = 24_000
+# and what it then saves on an operation:
+_PER_CALL, _PER_PRODUCT, _PER_BYTE, _PER_BYTE_BY_ROWS = 0.55, 1.7, 3.1e-5, 7.7e-5
+_MORE_PER_BYTE = {"tanh": 7e-4, "where": 7e-4, "exp": 1.4e-4, "log": 1.4e-4, "log1p": 1.4e-4}
 
 
 class Chooser:
@@ -56,12 +62,13 @@ class Chooser:
 
         if total(_EAGER, steps) <= total(_NUMPY, steps):
             return "eager"
-        is_short = total(_NUMPY, steps * _WORST_UNDERESTIMATE) < total(_NATIVE, steps)
+        # Tracing tells more, but is only worth its time if native code stands a chance.
+        is_short = total(_NUMPY, steps * _WORST_UNDERESTIMATE) < total(_LEAST_NATIVE, steps)
         if is_short or not extras.installed("llvmlite"):
             return "numpy"
         if self._break_even is None:
             program = Canonicalizer().run(trace_step(self._step, batch))
-            work = [step for step in program.steps if not is_view(step)]
+            work = [var for var in program.steps if not is_view(var)]
             self._break_even = _compiling(work, len(batch[0])) / sum(map(_saving, work))
         return "native" if steps > starts * self._break_even else "numpy"
 
@@ -75,19 +82,21 @@ class Chooser:
 
 
 def _compiling(work: list[Var], rows: int) -> float:
-    """How much longer native code takes to compile than NumPy source. Each shape has kernels."""
-    products = [step for step in work if step.kind == "matmul"]
-    shapes = len({(step.args[0].shape, step.shape) for step in products}) if rows > 1 else 0
-    multiplications = sum(step.size * step.args[0].shape[-1] for step in products)
+    """Each shape of matrix product needs kernels of its own, unless it is of a single row."""
+    products = [var for var in work if var.kind == "matmul"]
+    shapes = len({(var.args[0].shape, var.shape) for var in products}) if rows > 1 else 0
+    # Only a guess, since asking the native back end would mean loading LLVM.
+    multiplications = sum(var.size * var.args[0].shape[-1] for var in products)
     has_unequal_shards = rows % 2 and rows > 16 and multiplications > 300_000
-    return 105_000 + 280 * len(work) + shapes * (24_000 if has_unequal_shards else 8_600)
+    each = _PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS if has_unequal_shards else _PER_PRODUCT_SHAPE
+    return _TO_START + _PER_OPERATION * len(work) + each * shapes
 
 
-def _saving(step: Var) -> float:
-    """How much longer NumPy takes over `step` than native code does."""
-    if step.kind == "matmul":
-        return 1.7
-    arrays = [step, *(var for var in step.sources if var.size > 1)]
+def _saving(operation: Var) -> float:
+    if operation.kind == "matmul":
+        return _PER_PRODUCT
+    arrays = [operation, *(var for var in operation.sources if var.size > 1)]
     goes_by_rows = len({var.shape for var in arrays}) > 1  # a broadcast or a reduction
-    per_byte = 3.1e-5 + 4.6e-5 * goes_by_rows + _SLOW_PER_BYTE.get(step.kind, 0)
-    return 0.55 + per_byte * max(var.size * var.dtype.itemsize for var in arrays)
+    rate = _PER_BYTE_BY_ROWS if goes_by_rows else _PER_BYTE
+    size = max(var.size * var.dtype.itemsize for var in arrays)
+    return _PER_CALL + size * (rate + _MORE_PER_BYTE.get(operation.kind, 0))
