@@ -1,5 +1,9 @@
 """Batches cut into shards, and tasks dealt out to workers."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -122,12 +126,12 @@ def test_sharded_training_is_the_same_on_any_number_of_cores(batch, count, monke
     sizes, options = [40, 70, 70, 9], ("gelu", tg.Adam, 0.2, tg.softmax_cross_entropy)
     counts, results, shard = [], [], planning.shard
     monkeypatch.setattr(planning, "shard", lambda *args: counts.append(args[2]) or shard(*args))
-    for cores in (1, 3):
+    for cores in (1, 3, 8):
         monkeypatch.setattr(backend, "host", lambda n=cores: RUNNABLE[0]._replace(cores=n))
         executable._compile.cache_clear()
         results.append(trained(sizes, batch, options))
-    assert counts == [count, count]
-    np.testing.assert_array_equal(*results)
+    assert counts == [count] * 3
+    np.testing.assert_array_equal(results[1:], results[:1] * 2)
     np.testing.assert_allclose(results[0], trained(sizes, batch, options, "eager"), 1e-7, 1e-9)
 
 
@@ -159,3 +163,27 @@ def test_trials_follow_whichever_way_is_faster_at_the_time(per_call):
             trials.note(steps, steps * (with_help if is_helped else 1))
             ways += [is_helped] * steps
         assert np.mean(np.equal(ways[20_000:], with_help < 1)) > 0.95
+
+
+def test_a_limit_on_the_cores_does_not_decide_which_products_go_to_blas():
+    limits = {planning._largest_product(RUNNABLE[0]._replace(cores=n)) for n in (1, 7, 8)}
+    assert len(limits) == 1
+
+
+FORK_WHILE_COMPILING = """
+import os, signal, threading
+from tinygrad_mlp.compiler.native import target
+
+target._llvm_in_use.acquire()  # as another thread does, until its compile ends
+threading.Timer(0.2, target._llvm_in_use.release).start()
+if os.fork() == 0:
+    signal.alarm(20)
+    target.load("define void @nothing() { ret void }", target.host())
+    os._exit(0)
+raise SystemExit(os.wait()[1] != 0)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_child_forked_during_a_compile_can_compile():
+    assert subprocess.run([sys.executable, "-c", FORK_WHILE_COMPILING], check=False).returncode == 0

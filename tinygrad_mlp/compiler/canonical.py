@@ -32,7 +32,7 @@ class Canonicalizer(Simplifier):
             widens = kind == "sum" and source.dtype != step.dtype
             if widens or step.settings != {"axis": axes, "keepdims": True}:
                 return self.reshaped(self.reduced(kind, source, axes, step.dtype), step.shape)
-        elif kind == "index" and step.size == step.args[0].size and _keeps_order(step):
+        elif kind == "index" and _keeps_everything(step):
             return self.reshaped(step.args[0], step.shape)
         return super().rewrite(step)
 
@@ -64,6 +64,8 @@ def _weak(number: Any) -> Any:
     return np.dtype(bool) if isinstance(number, bool) else type(number)
 
 
-def _keeps_order(index: Var) -> bool:
+def _keeps_everything(index: Var) -> bool:
+    if index.size != index.args[0].size:  # a number may only pick from an axis of length one
+        return False
     parts = (part for part in index.settings["key"] if type(part) is not int)
     return all(part is None or part is Ellipsis or part == slice(None) for part in parts)

@@ -127,7 +127,7 @@ class Plan:
     def _allocate(self, outputs: set[Var]) -> None:
         """Hand memory on as soon as it is free: what was just used is still in the cache.
 
-        Shards run at the same time, so each reuses only its own.
+        Each shard reuses only its own, or it would have to wait for the others.
         """
         free: dict[tuple[int, int | None], list[int]] = defaultdict(list)
         for task in self.tasks:

@@ -31,7 +31,8 @@ class Rewriter:
         args = [arg if isinstance(arg, Var) else fingerprint(arg) for arg in step.args]
         key = (step.op, *args, fingerprint(step.settings))
         if key not in self._known:
-            self._known[key], step.shard = step, self.shard
+            step.shard = self.shard
+            self._known[key] = step
             self.steps.append(step)
         return self._known[key]
 

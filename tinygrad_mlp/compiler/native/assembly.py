@@ -54,7 +54,8 @@ class Assembly:
         """Define a function that runs `tasks` on an arena, and returns 1 if a check fails."""
         name, segment = f"segment{len(self.plans)}_{len(self.parts[-1])}", Function()
         is_large = self._planner.is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
-        cores = self._target.cores if is_large or any(task.shard for task in tasks) else 1
+        has_shards = any(task.shard is not None for task in tasks)
+        cores = self._target.cores if is_large or has_shards else 1
         for is_check, group in groupby(tasks, lambda task: task.steps[0].kind == "holds"):
             if is_check:
                 for check in group:

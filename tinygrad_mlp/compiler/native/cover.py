@@ -1,7 +1,7 @@
 """How whole vectors cover a row of any length.
 
 They go in equal groups, so that a loop's body is written once. The row's last vector is moved back
-to end where the row does, and vectors too many repeat its first. For 19 elements, in groups of
+to end where the row does, and spare vectors repeat its first. For 19 elements, in groups of
 three vectors of four:
 
     group 0    0..3     0..3     4..7
@@ -33,9 +33,9 @@ class Slot(NamedTuple):
 
     def without_repeats(self, vector: Vector, group: Index) -> Vector:
         """`vector`, with zero in the lanes that another slot has too."""
-        first_new, zero = -self.shift if self.shift < 0 else vector.lanes, vector.lanes
-        lanes = [k if k >= first_new else zero for k in range(vector.lanes)]
-        trimmed = vector.pick(lanes, vector.like(0))
+        repeated = -self.shift if self.shift < 0 else vector.lanes
+        lanes = [*range(repeated), *range(vector.lanes + repeated, 2 * vector.lanes)]
+        trimmed = vector.like(0).pick(lanes, vector)
         is_moved = vector.function.let(f"icmp eq i64 {group}, {self.when}")
         return vector.let(f"select i1 {is_moved}, {trimmed}, {vector}")
 

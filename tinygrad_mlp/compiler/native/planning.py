@@ -1,8 +1,10 @@
 """Which steps get kernels of ours, and how their arrays should lie."""
 
 import math
+import os
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view, row_wise
@@ -18,9 +20,22 @@ from tinygrad_mlp.compiler.tasks import Task, schedule
 
 _SMALL_PRODUCT = 1 << 21  # multiplications
 _NARROW = 16  # columns
-# A number of shards; the fewest rows for it; and its range of work, beyond which more cores than
-# there are shards could be kept busy.
-_SHARDINGS = [(8, 512, 1 << 25, math.inf), (4, 128, 1 << 23, 1 << 27), (2, 16, 1 << 19, 1 << 25)]
+
+
+class _Sharding(NamedTuple):
+    shards: int
+    fewest_rows: int
+    least_work: int
+    largest_product: float  # larger ones could each keep more cores busy than there are shards
+    most_steps: float  # since each shard adds as many to compile
+
+
+_SHARDINGS = [
+    _Sharding(8, 512, 1 << 25, math.inf, 500),
+    _Sharding(4, 128, 1 << 23, 1 << 25, 1000),
+    _Sharding(2, 16, 1 << 19, 3 << 21, math.inf),
+]
+_MOST_SUMS_PER_RESULT = 3  # the measured point at which sharing out each kernel is as good
 
 
 class Planner:
@@ -43,7 +58,8 @@ class Planner:
             return program
         axes = batch_axes(program, program.inputs[state:])
         count = _shard_count(program, axes, least_work)
-        return (count > 1 and shard(program, axes, count, Lowering())) or program
+        sharded = shard(program, axes, count, Lowering()) if count > 1 else None
+        return program if sharded is None else sharded
 
     def plan(self, program: Program, state: int, start: int) -> Plan:
         """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
@@ -89,21 +105,25 @@ class Planner:
 def _shard_count(program: Program, axes: dict[Var, int], least_work: int) -> int:
     """Shards change how sums round, so the number of cores at hand must have no say in this."""
     rows = min((var.shape[axis] for var, axis in axes.items()), default=0)
-    work = sum(kernels.work(Task([step])) for step in program.steps if not is_view(step))
+    work = {step: kernels.work(Task([step])) for step in program.steps if not is_view(step)}
+    product = max((amount for step, amount in work.items() if step.kind == "matmul"), default=0)
     # Cores that share out each kernel trade its results; cores with shards trade their sums.
-    results = sum(var.size for var in axes if var.kind == "matmul")
+    results = sum(var.size for var in axes if var.kind in ("matmul", "sum"))
     sums = total_size(program, axes)
-    for count, least_rows, low, high in _SHARDINGS:
-        fits = rows >= least_rows and max(low, least_work) <= work < high
-        if fits and count * sums <= 3 * results:
-            return count
+    total = sum(work.values())
+    for way in _SHARDINGS:
+        is_enough = rows >= way.fewest_rows and total >= max(way.least_work, least_work)
+        is_too_much = product > way.largest_product or len(work) > way.most_steps
+        if is_enough and not is_too_much and way.shards * sums <= _MOST_SUMS_PER_RESULT * results:
+            return way.shards
     return 1
 
 
 def _largest_product(target: Target) -> int:
     if not target.triple.startswith("x86"):  # BLAS may have matrix units there
         return _SMALL_PRODUCT
-    return 1 << 31 if target.cores < MOST_CORES else 1 << 26  # and here, more cores than we use
+    # And here more cores than we use. We count the machine's, so a limit changes no result.
+    return 1 << 26 if (os.cpu_count() or 1) > MOST_CORES else 1 << 31
 
 
 def _fuses(step: Var, layouts: Arrangement) -> bool:

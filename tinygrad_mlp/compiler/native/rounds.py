@@ -26,10 +26,11 @@ class Round:
     def is_worth_sharing(self) -> bool:
         return sum(self.work.values()) - max(self.work.values()) >= _WORTH_HANDING_OVER
 
-    def take(self, task: Task, calls: list[kernels.Call], plan: Plan, cores: int) -> bool:
+    def admit(self, task: Task, calls: list[kernels.Call], plan: Plan, cores: int) -> bool:
         """Add `task`, unless it would have to wait for another worker."""
         reads = {plan.home(var) for var in task.operands}
         writes = {plan.home(step) for step in task.steps if plan.is_stored(step)}
+        # Whoever writes what this task touches, or reads what it writes, has to finish first.
         ahead = {who for address in reads | writes for who in self._writers[address]}
         ahead |= {who for address in writes for who in self._readers[address]}
 
@@ -39,7 +40,7 @@ class Round:
         else:
             who = self._worker_for(task, ahead, cores)
             workers = [who]
-        if not ahead <= {who}:
+        if not ahead <= {who}:  # only a worker's own earlier calls are sure to have finished
             return False
         for worker, call in zip(workers, calls, strict=True):
             self.calls[worker].append(call)
@@ -66,6 +67,6 @@ def deal(tasks: list[Task], plan: Plan, target: Target, cores: int) -> list[Roun
         rounds.append(Round())
         for task in stage:
             calls = writer.calls(task, cores if is_common else 1)
-            while not rounds[-1].take(task, calls, plan, cores):
+            while not rounds[-1].admit(task, calls, plan, cores):
                 rounds.append(Round())
     return rounds

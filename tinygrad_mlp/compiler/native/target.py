@@ -10,6 +10,12 @@ import llvmlite.binding as llvm
 
 MOST_CORES = 8  # products large enough to want more go to BLAS
 _llvm_in_use = threading.Lock()
+if os.name == "posix":  # a child born in the middle of a compile would wait for its end forever
+    os.register_at_fork(
+        before=_llvm_in_use.acquire,
+        after_in_parent=_llvm_in_use.release,
+        after_in_child=_llvm_in_use.release,
+    )
 
 
 class Target(NamedTuple):

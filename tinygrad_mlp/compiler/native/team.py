@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -122,9 +124,10 @@ class Team:
         """Make a native call that works on `arena`, with helpers on duty until it returns."""
         shift = arena[self._board + _SHIFT :][:8].view(np.int64)
         try:
-            with suppress(RuntimeError):  # once the main thread has ended, there are no new ones
-                for _ in range(self._helpers):
-                    _pool(os.getpid()).submit(self._work_shift, arena, int(shift[0]))
+            for _ in range(self._helpers):
+                _crew(os.getpid(), self._helpers).put(
+                    partial(self._work_shift, arena, int(shift[0]))
+                )
             return call()
         finally:
             shift += 1
@@ -148,8 +151,18 @@ class Team:
 
 
 @cache
-def _pool(process: int) -> Any:
-    """One for each process, since threads do not survive a fork."""
-    from concurrent.futures import ThreadPoolExecutor
+def _crew(process: int, size: int) -> SimpleQueue[Callable[[], None]]:
+    """A queue of work for `size` threads; a new one in each process, as a fork loses them.
 
-    return ThreadPoolExecutor(thread_name_prefix="tinygrad_mlp")
+    Ctrl-C in the middle of a ThreadPoolExecutor's `submit` can leave it locked for good.
+    """
+    queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            queue.get()()
+
+    with suppress(RuntimeError):  # once the main thread has ended, there are no new ones
+        for _ in range(size):
+            Thread(target=serve, name="tinygrad_mlp", daemon=True).start()
+    return queue
