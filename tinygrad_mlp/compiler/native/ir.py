@@ -102,6 +102,10 @@ class Function:
         is_equal = self.let(f"icmp eq i64 {number}, {when}")
         return self.let(f"select i1 {is_equal}, i64 {then}, i64 {otherwise}")
 
+    def smaller(self, one: Index, other: Index) -> str:
+        is_less = self.let(f"icmp slt i64 {one}, {other}")
+        return self.let(f"select i1 {is_less}, i64 {one}, i64 {other}")
+
     def index(self, start: int, number: Index, stride: int) -> Index:
         """`start + number * stride`."""
         if isinstance(number, int):

@@ -16,6 +16,7 @@ from tinygrad_mlp.compiler.native.target import Target
 _IN_FLIGHT = 8  # independent sums that it takes to keep the multipliers busy
 _BLOCK_DEPTH = 256  # how much of the inner dimension is taken at once
 _NEAREST_CACHE = 16 << 10  # the bytes of it that one operand can count on
+_COLUMNS_AT_ONCE = 8  # runs of memory that a processor can follow and fetch ahead
 _WIDEST = 4  # vectors across a tile
 
 
@@ -53,6 +54,7 @@ class MatmulKernel:
         self._strips = _strips(self._rows, columns, self._lanes, target)
         blocks = -(-depth // _BLOCK_DEPTH)
         self._block = block = -(-depth // blocks)
+        self._last_block = depth - block * (blocks - 1)
 
         widest = self._strips[0].size * self._lanes
         self._packs_b = block * b.strides[0] * size > _NEAREST_CACHE and self._rows >= 24
@@ -70,11 +72,8 @@ class MatmulKernel:
             for k, place in enumerate((a, b, out))
         )
         with f.loop(blocks) as number:
-            self._depth: Index = block
+            self._depth = f.choose(number, blocks - 1, self._last_block, block)
             self._is_first = None if blocks == 1 else f.let(f"icmp eq i64 {number}, 0")
-            if depth % block:
-                is_last = f.let(f"icmp eq i64 {number}, {blocks - 1}")
-                self._depth = f.let(f"select i1 {is_last}, i64 {depth % block}, i64 {block}")
             start = f.index(0, number, block)
             self._multiply_block(self._at(a_at, 0, start), self._at(b_at, start, 0), out_at)
         f.do("ret void")
@@ -99,22 +98,31 @@ class MatmulKernel:
             return _Cursor(pointer, size, height * size)
         return _Cursor(pointer, self._block * size, size)
 
-    def _pack_a(self, a: _Cursor) -> None:
+    def _pack_rows(self, a: _Cursor) -> None:
         f = self.function
+        length = f.index(0, self._depth, self._dtype.itemsize)
         for top, height in self._each_band():
             source, band = self._at(a, top, 0), self._band_of(a, top, height)
-            with f.loop(self._depth if self._a_by_columns else height) as k:
-                if self._a_by_columns:
+            with f.loop(height) as i:
+                f.copy(self._at(source, i, 0).pointer, self._at(band, i, 0).pointer, length)
+
+    def _pack_columns(self, a: _Cursor) -> None:
+        """A few columns at a time, from top to bottom, so that memory is read in its own order."""
+        f, few = self.function, min(_COLUMNS_AT_ONCE, self._last_block)
+        with f.loop(-(-self._block // few)) as number:
+            # Copying a column twice does no harm, so the last few are moved back to fit.
+            left = f.smaller(f.index(0, number, few), f.index(-few, self._depth, 1))
+            for top, height in self._each_band():
+                source = self._at(a, top, left)
+                band = self._at(self._band_of(a, top, height), 0, left)
+                with f.loop(few) as k:
                     column = f.load(self._at(source, 0, k).pointer, self._dtype, height)
                     column.store(self._at(band, 0, k).pointer)
-                else:
-                    length = f.index(0, self._depth, self._dtype.itemsize)
-                    f.copy(self._at(source, k, 0).pointer, self._at(band, k, 0).pointer, length)
 
     def _multiply_block(self, a: _Cursor, b: _Cursor, out: _Cursor) -> None:
         f, size = self.function, self._dtype.itemsize
         if self._packs_a:
-            self._pack_a(a)
+            (self._pack_columns if self._a_by_columns else self._pack_rows)(a)
         for vector, count, across in self._strips:
             first, width = vector * self._lanes, across * self._lanes
             adjacent: list[Index] = [*range(0, width, self._lanes)]
