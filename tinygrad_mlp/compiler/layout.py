@@ -5,7 +5,8 @@ of 200 rows of 2 numbers is therefore better kept column by column. Transposes, 
 reshapes move nothing: they are other ways to look at the same memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # 0 along an axis of length one
 
 
+@lru_cache(1024)
 def fastest_axis(strides: tuple[int, ...]) -> int | None:
     """The axis along which elements are closest, or None if there is only one element."""
     moving = [axis for axis, stride in enumerate(strides) if stride]
@@ -60,7 +62,7 @@ class Arrangement:
     """
 
     def __init__(
-        self, program: Program, by_columns: set[Var], in_vectors: Callable[[Var], bool]
+        self, program: Program, by_columns: Container[Var], in_vectors: Callable[[Var], bool]
     ) -> None:
         self._layouts: dict[Var, Layout] = {}
         self._copies: dict[tuple[Var, str, int | None], Var] = {}

@@ -64,7 +64,7 @@ class Assembly:
                 for dealt in deal(list(group), plan, self._target, cores):
                     self._run(segment, dealt, plan, shared=cores > 1 and dealt.is_worth_sharing)
         segment.do("ret i32 0")
-        self.module.define(f"i32 @{name}(ptr %arena)", segment)
+        self.module.define(f"i32 @{name}(ptr %arena)", segment, only_calls=True)
         return name
 
     def _run(self, segment: Function, dealt: Round, plan: Plan, shared: bool) -> None:
@@ -83,7 +83,7 @@ class Assembly:
                 self._call(job, call, piece, plan)
             job.do("ret void")
         name = f"@job{next(self._jobs)}"
-        self.module.define(f"internal void {name}(ptr %arena, i64 %piece)", job)
+        self.module.define(f"internal void {name}(ptr %arena, i64 %piece)", job, only_calls=True)
         self.board = self.board or plan.reserve(team.BOARD_BYTES)
         team.share(self.module, segment, self.board, name, len(pieces))
 

@@ -302,9 +302,11 @@ class Module:
     def text(self) -> str:
         return "\n".join([*sorted(self.declarations), *self._definitions])
 
-    def define(self, signature: str, function: Function) -> None:
+    def define(self, signature: str, function: Function, only_calls: bool = False) -> None:
+        """A function that only calls others gains nothing from LLVM's taking pains over it."""
         self.declarations |= function.declarations
-        self._definitions.append(f"define {signature} nounwind {{\n{function.body}\n}}")
+        attributes = "nounwind optnone noinline" if only_calls else "nounwind"
+        self._definitions.append(f"define {signature} {attributes} {{\n{function.body}\n}}")
 
     def kernel(self, function: Function, pointers: int) -> str:
         """The name of a function with this body."""

@@ -43,6 +43,7 @@ class Kernels:
     def __init__(self, plan: Plan, target: Target) -> None:
         self._plan, self._target = plan, target
         self._product = cache(partial(MatmulKernel, target=target))
+        self._transpose = cache(partial(transpose_kernel, target=target))
         self._loops: dict[Hashable, Function] = {}
 
     def calls(self, task: Task, cores: int) -> list[Call]:
@@ -67,7 +68,7 @@ class Kernels:
         axis = out.shape.index(max(out.shape))
         for run in _runs(out.shape[axis], pieces):
             read, written = source.part(axis, run), out.part(axis, run)
-            function = transpose_kernel(read, written, self._target)
+            function = self._transpose(read._replace(address=0), written._replace(address=0))
             yield Call(function, [read.address, written.address])
 
     def _loop_parts(self, task: Task, pieces: int) -> list[dict[Var, Place]]:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from tinygrad_mlp.compiler.canonical import COMBINERS
@@ -65,7 +65,9 @@ class Planner:
         """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
         rows = row_wise(program, program.inputs[state:])
         narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
-        choices = [Arrangement(program, some, self._in_vectors) for some in (set(), narrow, rows)]
+        in_vectors = cache(self._in_vectors)
+        ways = dict.fromkeys(map(frozenset, ((), narrow, rows)))
+        choices = [Arrangement(program, by_columns, in_vectors) for by_columns in ways]
         layouts = min(choices, key=self._cycles)
         return Plan(layouts, schedule(layouts, partial(_fuses, layouts=layouts)), state, start)
 
@@ -81,14 +83,14 @@ class Planner:
 
     def _cycles(self, layouts: Arrangement) -> float:
         """A rough estimate, good only for comparing two arrangements of one program."""
-        total = 0.0
+        total, vector_bytes = 0.0, self._target.vector_bytes
         for step in layouts.program.steps:
             if is_view(step) or not self._in_vectors(step):
                 continue
             whole = step.args[0] if step.kind in COMBINERS else step
             if (axis := fastest_axis(layouts[whole].strides)) is None:
                 continue
-            lanes = self._target.vector_bytes // max(4, whole.dtype.itemsize)
+            lanes = vector_bytes // max(4, whole.dtype.itemsize)
             runs = whole.size // whole.shape[axis]
             vectors = runs * -(-whole.shape[axis] // lanes)
             if step.kind == "matmul":

@@ -14,6 +14,7 @@ from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import scalar_of
 
 _FLOATS, _NUMBERS, _BITS, _ANY = "f", "fiu", "biu", "bfiu"
+_DTYPES = {np.dtype(code) for code in "?fd" + np.typecodes["AllInteger"]}  # in our byte order
 
 
 def _is_nan(x: Vector) -> Vector:
@@ -82,13 +83,10 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
 
 def fits_in_vectors(step: Var) -> bool:
     """Whether the step's result and arguments are all arrays that a register can hold part of."""
-    return all(
-        isinstance(var, Var)
-        and var.size > 0
-        and var.dtype.isnative
-        and (var.dtype.kind in _BITS or var.dtype in (np.float32, np.float64))
-        for var in (step, *step.args)
-    )
+    for var in (step, *step.args):
+        if not isinstance(var, Var) or 0 in var.shape or var.dtype not in _DTYPES:
+            return False
+    return True
 
 
 def is_supported(step: Var) -> bool:
