@@ -38,9 +38,10 @@ _SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
 # Fitted to timings of 90 networks. First, what native code takes to compile, over NumPy source:
 _TO_START, _PER_OPERATION, _PER_PRODUCT_SHAPE = 105_000, 280, 8_600
 _PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS = 24_000
-# and what it then saves on an operation:
-_PER_CALL, _PER_PRODUCT, _PER_BYTE, _PER_BYTE_BY_ROWS = 0.55, 1.7, 3.1e-5, 7.7e-5
-_MORE_PER_BYTE = {"tanh": 7e-4, "where": 7e-4, "exp": 1.4e-4, "log": 1.4e-4, "log1p": 1.4e-4}
+# and what it then saves. Processors differ in that by two times; these lie in between.
+_PER_STEP = 6
+_PER_CALL, _PER_PRODUCT, _PER_BYTE, _PER_BYTE_BY_ROWS = 0.7, 2.2, 4e-5, 1e-4
+_MORE_PER_BYTE = {"tanh": 1e-3, "where": 9e-4, "exp": 1.8e-4, "log": 1.8e-4, "log1p": 1.8e-4}
 
 
 class Chooser:
@@ -69,7 +70,8 @@ class Chooser:
         if self._break_even is None:
             program = Canonicalizer().run(trace_step(self._step, batch))
             work = [var for var in program.steps if not is_view(var)]
-            self._break_even = _compiling(work, len(batch[0])) / sum(map(_saving, work))
+            saving = _PER_STEP + sum(map(_saving, work))
+            self._break_even = _compiling(work, len(batch[0])) / saving
         return "native" if steps > starts * self._break_even else "numpy"
 
     def _guess_step(self, cost: _Guess, rows: int) -> float:
