@@ -35,10 +35,11 @@ _LEAST_NATIVE = _Guess(100_000, 2_800, 0, 0, 0, 0)
 _WORST_UNDERESTIMATE = 6  # of a NumPy step by its guess, as with GELU and dropout
 _SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
 
-# Fitted to timings of 90 networks. First, what native code takes to compile, over NumPy source:
-_TO_START, _PER_OPERATION, _PER_PRODUCT_SHAPE = 105_000, 280, 8_600
-_PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS = 24_000
-# and what it then saves. Processors differ in that by two times; these lie in between.
+# Fitted to timings of 90 networks on one processor, then moved halfway to those on a slower one.
+# First, what native code takes to compile, over NumPy source:
+_TO_START, _PER_OPERATION, _PER_PRODUCT_SHAPE = 105_000, 350, 10_800
+_PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS = 30_000
+# and what it then saves, on a step and on each operation:
 _PER_STEP = 6
 _PER_CALL, _PER_PRODUCT, _PER_BYTE, _PER_BYTE_BY_ROWS = 0.7, 2.2, 4e-5, 1e-4
 _MORE_PER_BYTE = {"tanh": 1e-3, "where": 9e-4, "exp": 1.8e-4, "log": 1.8e-4, "log1p": 1.8e-4}
