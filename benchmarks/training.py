@@ -116,7 +116,7 @@ def untuned(options):
 
 
 def widths(options):
-    names, rows = ["fit", *PEERS, "BLAS alone"], []
+    names, rows = ["fit", "fit, native", *PEERS, "BLAS alone"], []
     title = "Microseconds per step of width-width-width-10, batch 128"
     harness.print_header(title, "width", *names, "fit / best peer", "fit / BLAS alone")
     for width in WIDTHS:
@@ -131,8 +131,9 @@ def draw_chart(rows, path):
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(7, 4), layout="constrained").subplots()
-    for name in [*PEERS, "BLAS alone"]:
-        style = {"color": "gray", "linestyle": ":"} if name == "BLAS alone" else {"marker": "."}
+    limits = {"fit, native": "--", "BLAS alone": ":"}
+    for name in [*PEERS, *limits]:
+        style = {"color": "gray", "linestyle": limits[name]} if name in limits else {"marker": "."}
         axes.loglog(WIDTHS, [row[name].step / row["fit"].step for row in rows], label=name, **style)
     axes.axhline(1, color="black", linewidth=1.5, label="tg.fit")
     axes.minorticks_off()
