@@ -35,7 +35,7 @@ _LEAST_NATIVE = _Guess(100_000, 2_800, 0, 0, 0, 0)
 _WORST_UNDERESTIMATE = 6  # of a NumPy step by its guess, as with GELU and dropout
 _SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
 
-# Fitted to timings of 90 networks on one processor, then moved halfway to those on a slower one.
+# Halfway between a fit to 90 networks on one processor and timings on a slower one.
 # First, what native code takes to compile, over NumPy source:
 _TO_START, _PER_OPERATION, _PER_PRODUCT_SHAPE = 105_000, 350, 10_800
 _PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS = 30_000

@@ -303,7 +303,7 @@ class Module:
         return "\n".join([*sorted(self.declarations), *self._definitions])
 
     def define(self, signature: str, function: Function, only_calls: bool = False) -> None:
-        """A function that only calls others gains nothing from LLVM's taking pains over it."""
+        """A function that only calls others compiles sooner unoptimized, and runs about as fast."""
         self.declarations |= function.declarations
         attributes = "nounwind optnone noinline" if only_calls else "nounwind"
         self._definitions.append(f"define {signature} {attributes} {{\n{function.body}\n}}")

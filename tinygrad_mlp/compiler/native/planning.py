@@ -66,8 +66,7 @@ class Planner:
         rows = row_wise(program, program.inputs[state:])
         narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
         in_vectors = cache(self._in_vectors)
-        ways = dict.fromkeys(map(frozenset, ((), narrow, rows)))
-        choices = [Arrangement(program, by_columns, in_vectors) for by_columns in ways]
+        choices = [Arrangement(program, some, in_vectors) for some in (set(), narrow, rows)]
         layouts = min(choices, key=self._cycles)
         return Plan(layouts, schedule(layouts, partial(_fuses, layouts=layouts)), state, start)
 
