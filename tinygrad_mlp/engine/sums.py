@@ -1,0 +1,49 @@
+"""Sums that stay accurate however many terms they have.
+
+A running total rounds at every addition. NumPy avoids that by adding in pairs, but only along
+contiguous memory: down the rows of a float32 matrix, its sum of a million terms is 1% off.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Value
+
+_FLOAT32_TERMS = 1024  # a running total of this many is off by 3e-5 at the very worst
+_FLOAT64 = np.dtype(np.float64)
+
+
+def accumulator(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
+    """The dtype in which to keep a running total of this many numbers of `dtype`."""
+    is_too_narrow = dtype.char == "e" or (dtype.char == "f" and terms > _FLOAT32_TERMS)
+    return _FLOAT64 if is_too_narrow else dtype
+
+
+def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Value:
+    """`array.sum(axes, keepdims=keepdims)`, for `axes` that are counted from the front."""
+    if type(array) is not np.ndarray:  # a Tensor's sum comes back here, and so does a program's
+        return array.sum(axis=axes, keepdims=keepdims)
+
+    dtype, shape = array.dtype, array.shape
+    is_small_matrix = len(shape) == 2 and shape[0] <= _FLOAT32_TERMS and array.size <= 1 << 14
+    if is_small_matrix and axes == (0,) and dtype.char in "fd":
+        total = _ones(shape[0], dtype).dot(array)  # several times quicker than a reduction
+        return total[None] if keepdims else total
+
+    if dtype.char in "ef" and not _is_added_in_pairs(array, axes):
+        wide = accumulator(dtype, math.prod([shape[axis] for axis in axes]))
+        return np.add.reduce(array, axes, wide, keepdims=keepdims).astype(dtype, copy=False)
+    return np.add.reduce(array, axes, keepdims=keepdims)
+
+
+def _is_added_in_pairs(array: Value, axes: tuple[int, ...]) -> bool:
+    are_last = not axes or min(axes) + len(axes) == array.ndim
+    return are_last and bool(array.flags.c_contiguous)
+
+
+@lru_cache(8)
+def _ones(length: int, dtype: np.dtype[Any]) -> Value:
+    return np.ones(length, dtype)
