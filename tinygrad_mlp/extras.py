@@ -10,10 +10,13 @@ def installed(module: str) -> bool:
     return find_spec(module) is not None
 
 
+def how_to_install(module: str) -> str:
+    return f'In a clone of tinygrad_mlp, run: pip install ".[{_EXTRA_OF[module]}]"'
+
+
 def require(module: str, purpose: str) -> None:
     """Raise, with the install command, unless `module` is installed."""
     if not installed(module):
         raise ImportError(
-            f"{purpose} needs {module}, which is not installed. In a clone of tinygrad_mlp, "
-            f'run: pip install ".[{_EXTRA_OF[module]}]"'
+            f"{purpose} needs {module}, which is not installed. {how_to_install(module)}"
         )

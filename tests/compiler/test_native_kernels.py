@@ -155,12 +155,11 @@ def everything_built_in(loss, optimizer, activation):
 
 @pytest.mark.parametrize("target", [ARM, AVX512], ids=lambda target: target.cpu)
 def test_compiles_for_other_processors(target):
-    import llvmlite.binding as llvm
-
     from tinygrad_mlp.compiler.native.assembly import Assembly
+    from tinygrad_mlp.compiler.native.target import parse
 
     program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")
-    module = llvm.parse_assembly(Assembly([program], state, target).module.text)
+    module = parse(Assembly([program], state, target).module.text)
     assembly = target.machine().emit_assembly(module)
     assert ("fmla" if target is ARM else "zmm") in assembly
 

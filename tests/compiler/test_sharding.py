@@ -126,6 +126,8 @@ def test_sharded_training_is_the_same_on_any_number_of_cores(batch, count, monke
     sizes, options = [40, 70, 70, 9], ("gelu", tg.Adam, 0.2, tg.softmax_cross_entropy)
     counts, results, shard = [], [], planning.shard
     monkeypatch.setattr(planning, "shard", lambda *args: counts.append(args[2]) or shard(*args))
+    # Off x86, the largest of these products would go to BLAS, and nothing would be sharded.
+    monkeypatch.setattr(planning, "_largest_product", lambda target: 1 << 26)
     for cores in (1, 3, 8):
         monkeypatch.setattr(backend, "host", lambda n=cores: RUNNABLE[0]._replace(cores=n))
         executable._compile.cache_clear()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 _CACHED_PROGRAMS = 64
 
 
+class NativeUnavailableError(RuntimeError):
+    """Native code cannot be made or run here. The message names the cause and the remedy."""
+
+
 class Routine(NamedTuple):
     """One program: fill `inputs`, call `run`, and unless it reports a failed check, read on."""
 
@@ -38,6 +43,7 @@ class Executable:
     """Programs that share their first `state` inputs, compiled, with memory to run in.
 
     `in_bursts` says that the first will be run many times in a row, on batches of rows.
+    With the "native" back end, every failure to compile is a NativeUnavailableError.
     """
 
     def __init__(
@@ -105,11 +111,39 @@ def _compile(request: _Request) -> Code:
     with np.errstate(all="ignore"):
         if request.backend == "numpy":
             return _compile_for_numpy(programs, request.state)
-        extras.require("llvmlite", 'backend="native"')
-        from tinygrad_mlp.compiler.native.backend import NativeCode
+        with _explaining_native_failures():
+            from tinygrad_mlp.compiler.native.backend import NativeCode
 
-        native = NativeCode(programs, request.state, request.target, request.in_bursts)
+            native = NativeCode(programs, request.state, request.target, request.in_bursts)
         return Code(native.plans, native.binders, native)
+
+
+@contextmanager
+def _explaining_native_failures() -> Iterator[None]:
+    """Whatever goes wrong, callers meet one error, after which they can go on with NumPy."""
+    install = extras.how_to_install("llvmlite")
+    try:
+        from llvmlite.binding import check_jit_execution
+    except Exception as error:
+        raise NativeUnavailableError(
+            f"Native code needs llvmlite, which could not be loaded ({error}). {install}"
+        ) from error
+    try:
+        check_jit_execution()  # LLVM itself would carry on, and the first call would crash
+    except OSError as error:
+        raise NativeUnavailableError(
+            "This process may not make memory executable, which native code needs. Allow that in "
+            "its security policy (SELinux, seccomp, systemd's MemoryDenyWriteExecute), or use "
+            'backend="numpy".'
+        ) from error
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".splitlines()[:2])
+        raise NativeUnavailableError(
+            f'Compiling to native code failed ({cause}). Use backend="numpy", or see that '
+            f"llvmlite is a supported version. {install}"
+        ) from error
 
 
 def _compile_for_numpy(programs: list[Program], state: int) -> Code:

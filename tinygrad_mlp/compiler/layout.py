@@ -98,17 +98,16 @@ class Arrangement:
         memory = np.empty(base.size + 1, np.uint8)
         array = np.ndarray(source.shape, np.uint8, memory, offset, strides)
         if step.kind == "reshape":
-            try:
-                view = np.reshape(array, step.shape, copy=False)
-            except ValueError:
-                return self._add_view(step.with_args([self._copy(source, "C", step)]))
+            view = array.reshape(step.shape)
         elif step.kind == "index":
             key = step.settings["key"]
             view = array[key if Ellipsis in key else (*key, Ellipsis)]
         else:
             view = OPS[step.kind].forward(array, **step.settings)
-        if view.size and not np.may_share_memory(view, memory):  # as with x[True]
-            return self._add(step, "C")
+        if view.size and not np.may_share_memory(view, memory):  # NumPy had to copy
+            if step.kind == "reshape":
+                return self._add_view(step.with_args([self._copy(source, "C", step)]))
+            return self._add(step, "C")  # as with x[True]
         offset = view.ctypes.data - memory.ctypes.data if view.size else 0
         self._layouts[step] = Layout(base, offset, _strides_of(view))
         self._steps.append(step)

@@ -135,7 +135,8 @@ class Function:
             literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
         else:
             literal = str(int(number))
-        return Vector(self, f"splat ({element_type(dtype)} {literal})", dtype, lanes)
+        elements = ", ".join([f"{element_type(dtype)} {literal}"] * lanes)
+        return Vector(self, f"<{elements}>", dtype, lanes)
 
     def load(self, pointer: str, dtype: np.dtype[Any], lanes: int, stride: int = 1) -> Vector:
         """`lanes` elements that lie `stride` elements apart."""

@@ -62,6 +62,14 @@ def _cores() -> int:
     return min(allowed, MOST_CORES, *(int(n) or allowed for n in limits if n.isdecimal()))
 
 
+def parse(text: str) -> Any:
+    """A module in a context of its own, so that Numba's, in the same process, is left alone."""
+    if llvm.llvm_version_info[0] > 15:
+        return llvm.parse_assembly(text, llvm.create_context())
+    # llvmlite 0.44 reads the type `ptr` only on request, and its public switch is process-wide.
+    return llvm.parse_assembly(text, llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True)))
+
+
 def load(text: str, target: Target) -> Any:
     """Compile IR into this process. The code lives as long as the engine that is returned.
 
@@ -70,7 +78,7 @@ def load(text: str, target: Target) -> Any:
     overlapping of long chains in order to save a few registers.
     """
     with _llvm_in_use:
-        module = llvm.parse_assembly(text, llvm.create_context())
+        module = parse(text)
         module.triple = target.triple
         module.verify()
         engine = llvm.create_mcjit_compiler(module, target.machine())
