@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from operator import attrgetter
 from textwrap import indent
 from types import SimpleNamespace
 from typing import Any, Self
@@ -17,6 +16,7 @@ from tinygrad_mlp.engine.mode import recording
 from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.trees import leaves_with_paths
 from tinygrad_mlp.nn.data import as_numbers, require_finite
+from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.ops.softmax import softmax
 
 _CHUNK_ROWS = 1024
@@ -40,14 +40,24 @@ class Module:
     ['layer.weight', 'layer.bias']
     """
 
+    data_schema = Schema()
     _training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the output. Calling the module calls this."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
-    # Calling a module is calling its `forward`, with no function in between to pay for.
-    __call__ = property(attrgetter("forward"))
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        """Calling a module is calling its `forward`, with no wrapper to pass the arguments on."""
+        return self.forward if self.data_schema.x_columns is None else self._forward_by_name
+
+    def _forward_by_name(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            args = (self.data_schema.match_x(args[0]), *args[1:])
+        elif "x" in kwargs:
+            kwargs["x"] = self.data_schema.match_x(kwargs["x"])
+        return self.forward(*args, **kwargs)
 
     def modules(self) -> list[Module]:
         """This module and every module inside it, once each."""
@@ -119,16 +129,25 @@ class Module:
     def predict(self, x: Any) -> Array:
         """The number of the most likely class for each row. For regression, see `predict_raw`."""
         x = x.detach() if isinstance(x, Tensor) else x  # a choice has no gradient to lose
-        return self._predict(x, lambda outputs: _class_logits(outputs).argmax(axis=-1))
+        return self._predict(x, lambda outputs: self._class_logits(outputs).argmax(axis=-1))
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class for each row."""
         finish = np.array if self._ends_in_softmax() else softmax
-        return self._predict(x, lambda outputs: finish(_class_logits(outputs)))
+        return self._predict(x, lambda outputs: finish(self._class_logits(outputs)))
 
     def predict_raw(self, x: Any) -> Array:
         """The outputs as they are: a classifier's logits, or a regression's values."""
         return self._predict(x, np.array)
+
+    def _class_logits(self, outputs: Array) -> Array:
+        if outputs.shape[-1:] in ((), (1,)):
+            raise ValueError(
+                "This model has one output, so there are no classes to choose among. Use "
+                "model.predict_raw(x) for a regression, or tg.sigmoid of it for a yes-or-no logit."
+            )
+        self.data_schema.require_classes()
+        return outputs
 
     def _ends_in_softmax(self) -> bool:
         return False
@@ -137,7 +156,7 @@ class Module:
         """Run in evaluation mode, a chunk of rows at a time, and record no graph."""
         if isinstance(x, Tensor):
             x._refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
-        x = as_numbers(x, "x")
+        x = as_numbers(self.data_schema.match_x(x), "x")
 
         def chunk(start: int) -> Array:
             rows = x if x.ndim == 1 else x[start : start + _CHUNK_ROWS]
@@ -213,12 +232,3 @@ def _entries(part: Any) -> Any:
     if isinstance(part, list | tuple | deque):
         return enumerate(part)
     return (part if isinstance(part, dict) else vars(part)).items()
-
-
-def _class_logits(outputs: Array) -> Array:
-    if outputs.shape[-1:] in ((), (1,)):
-        raise ValueError(
-            "This model has one output, so there are no classes to choose among. Use "
-            "model.predict_raw(x) for a regression, or tg.sigmoid of it for a yes-or-no logit."
-        )
-    return outputs
