@@ -1,6 +1,7 @@
 """What derived code looks like, which inputs it takes, and what it refuses."""
 
 import ast
+import math
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from reference import initial_weights, network_a, one_hot
 
 import tinygrad_mlp as tg
+from tinygrad_mlp.compiler.trace import Tracing
 from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.learn import DeriveError
 
@@ -169,9 +171,86 @@ def test_a_size_that_the_function_treats_differently_is_never_silently_wrong(fn)
     assert 6 in accepted
 
 
-def test_a_threshold_too_large_to_try_limits_the_batch():
-    backprop = tg.derive(lambda w, x: np.sum(x @ w) / min(len(x), 10**8), weights(), batch(4)[0])
-    assert "if not 1 <= n <= 99999998:" in backprop.source
+def test_a_size_is_checked_at_its_first_call_and_the_source_claims_no_more():
+    def loss(w, x):
+        return np.sum(x @ w) * (2 if len(x) > 10 and len(x) % 10 == 2 else 1)
+
+    backprop = tg.derive(loss, np.ones(2), batch(4)[0])
+    assert "Checked for n = 1, 2, 4, 5, 6, 128;" in backprop.source
+    assert "any batch size" not in backprop.source
+    for _ in range(2):
+        np.testing.assert_equal(backprop(np.ones(2), np.ones((31, 2)))[1], [31, 31])
+        with pytest.raises(ValueError, match="with 32 rows the function does something else"):
+            backprop(np.ones(2), np.ones((32, 2)))
+
+
+def test_a_size_is_traced_once(monkeypatch):
+    backprop, sizes = tg.derive(lambda w, x: np.mean(x @ w), weights(), batch(4)[0]), []
+    run = Tracing.run
+    monkeypatch.setattr(Tracing, "run", lambda *args: sizes.append(len(args[2][1])) or run(*args))
+    for rows in (4, 9, 9, 300, 9):
+        backprop(weights(), batch(rows)[0])
+    assert sizes == [9, 300]
+
+
+@pytest.mark.parametrize(
+    ("divisor", "rows", "bounds"),
+    [(lambda n: min(n, 100), 4, "not 1 <= n <= 100"), (lambda n: max(n, 9), 500, "n < 9")],
+)
+def test_the_source_refuses_what_lies_beyond_a_size_that_differs(divisor, rows, bounds):
+    backprop = tg.derive(lambda w, x: np.sum(x @ w) / divisor(len(x)), weights(), batch(rows)[0])
+    assert f"if {bounds}:" in backprop.source
+
+
+def test_a_formula_that_only_rounding_lets_fit_is_not_trusted_at_other_sizes():
+    w, x = np.ones(2, np.float32), np.ones((50_000, 2), np.float32)
+    backprop = tg.derive(lambda w, x: np.sum(x @ w) * np.float32(1 / (len(x) - 1)), w, x)
+    with pytest.raises(ValueError, match="Derived for"):
+        backprop(w, x[:2])
+
+
+def test_no_gradient_is_dropped_through_derived_code():
+    backprop, w = tg.derive(lambda w: np.sum(w**3), np.ones(2)), np.array([1.0, 2.0])
+    for part in (lambda w: backprop(w)[0], lambda w: backprop(w)[1].sum() + w.sum()):
+        with pytest.raises(TypeError, match="no gradient flows through it"):
+            tg.grad(part)(w)
+    with tg.no_grad():
+        np.testing.assert_equal(backprop(tg.Tensor(w, requires_grad=True))[1], [3, 12])
+
+
+def test_the_dot_method_of_the_data():
+    def loss(w, x, y):
+        return np.mean((np.hstack([x, x]).dot(np.vstack([w, w])) - x.dot(w) - y.dot(y)) ** 2)
+
+    backprop, w, (x, y) = tg.derive(loss, weights(), *batch(4)), weights(1), batch(7, 1)
+    np.testing.assert_allclose(backprop(w, x, y)[1], 2 * x.T @ (x @ w - y @ y) / 21)
+
+
+def filled(w):
+    out = np.zeros(2)
+    out[0] = w[0]
+    return out.sum()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w: np.asarray(w).sum(),
+        lambda w: math.exp(w[0]),
+        lambda w: np.ones(2).dot(w),
+        lambda w: np.fft.fft(w).real.sum(),
+        lambda w: w.flat[0],
+        filled,
+    ],
+)
+def test_numpy_that_cannot_be_recorded_is_a_derive_error_with_its_line(fn):
+    with pytest.raises(DeriveError, match=r"test_derive\.py, line"):
+        tg.derive(fn, np.ones(2))
+
+
+def test_a_mistake_in_the_function_keeps_its_own_error():
+    with pytest.raises(AttributeError, match="summ"):
+        tg.derive(lambda w: w.summ(), np.ones(2))
 
 
 def test_the_batch_may_be_the_argument_that_is_differentiated():

@@ -13,6 +13,8 @@ from tinygrad_mlp.engine.transforms import Argnums
 from tinygrad_mlp.engine.trees import Tree, leaves_with_paths, map_leaves, rebuild
 from tinygrad_mlp.learn.arrays import plain
 
+_MOST_BATCHES = 8  # each costs a trace or more, and a deep model has many arrays
+
 
 class DeriveError(TypeError):
     """The function cannot be written out as NumPy source. The message says why."""
@@ -69,17 +71,17 @@ class Arguments:
         ]
         return replace(self, arrays=arrays)
 
-    def possible_batches(self) -> list[frozenset[int]]:
+    def possible_batches(self) -> list[list[int]]:
         """Sets of arrays whose first axes might be the batch, likeliest first."""
         rows = {k: len(array) for k, array in enumerate(self.arrays) if array.ndim and len(array)}
         data = [k for k in rows if k not in self.differentiated]
         weights = [k for k in rows if k in self.differentiated]
         groups = [
-            frozenset(k for k in pool if rows[k] == rows[first])
-            for pool in (data, [*data, *weights], weights)
+            tuple(k for k in pool if rows[k] == rows[first])
+            for pool in (data, [*data, *weights], weights, *([k] for k in data))
             for first in pool
         ]
-        return list(dict.fromkeys([*groups, *(frozenset([k]) for k in data)]))
+        return list(map(list, dict.fromkeys(groups)))[:_MOST_BATCHES]
 
 
 def _as_array(leaf: Any, position: int) -> Array:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.mode import no_grad
+from tinygrad_mlp.engine.dispatch import NotRecordableError
+from tinygrad_mlp.engine.graph import LIBRARY, Site
+from tinygrad_mlp.engine.mode import no_grad, recording
+from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.transforms import Argnums, value_and_grad
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.learn.annotate import AnnotatedTracing
-from tinygrad_mlp.learn.arguments import Arguments, DeriveError
+from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
 from tinygrad_mlp.learn.arrays import plain
-from tinygrad_mlp.learn.batch import find_batch
+from tinygrad_mlp.learn.batch import Batch, find_batch
 from tinygrad_mlp.learn.captures import Captures
 from tinygrad_mlp.learn.source import Writer
 
@@ -24,18 +27,36 @@ _REPEATS = 8  # two draws of a small random mask are too often the same
 class Backprop:
     """Derived code. `source` is its text; a call runs that text and gives `(value, gradient)`.
 
-    The text cannot see the values that were copied into it change, so a call looks at them first.
+    A call also checks what the text cannot: that the values copied into it have not changed, and,
+    at the first call with each batch size, that the function treats that size like the others.
     """
 
-    def __init__(self, source: str, name: str, captures: Captures) -> None:
-        self.source, self.name, self._captures = source, name, captures
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        trace: AnnotatedTracing,
+        batch: Batch | None,
+    ) -> None:
+        writer = Writer(fn, arguments, trace, batch)
+        self.source, self.name = writer.source, writer.name
+        self._arguments, self._batch = arguments, batch
+        self._captures = Captures(fn, arguments, trace)
         module: dict[str, Any] = {}
-        exec(compile(source, f"<{name}>", "exec"), module)
-        self._function: Callable[..., tuple[Any, Tree]] = module[name]
+        exec(compile(self.source, f"<{self.name}>", "exec"), module)
+        self._function: Callable[..., tuple[Any, Tree]] = module[self.name]
 
     def __call__(self, *args: Tree) -> tuple[Any, Tree]:
         self._captures.require_unchanged()
-        return self._function(*map_leaves(_as_numpy, args))
+        result = self._function(*map_leaves(_as_numpy, args))  # which checks the shapes
+        if self._batch:
+            place = leaves(self._arguments.template).index(Slot(self._batch.members[0]))
+            if not self._batch.fits(size := len(leaves(args)[place])):
+                raise ValueError(
+                    f"Derived for other batch sizes: with {size} rows the function does something "
+                    "else. Call derive again on an example of this size."
+                )
+        return result
 
     def __repr__(self) -> str:
         return self.source
@@ -56,23 +77,24 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
     >>> backprop(np.zeros(2), np.array([[1.0, 2.0], [3.0, 4.0]]))[1]
     array([2., 3.])
     """
-    expected = _eager(fn, args, argnums)  # first, so that a plain mistake gets its usual error
-    arguments, trace = _trace(fn, args, argnums)
+    arguments = Arguments.of(args, argnums, floats_vary=True)
+    expected = _eager(fn, args, argnums)  # before tracing, so that a mistake gets its usual error
+    try:
+        trace = _trace(fn, arguments)
+    except DeriveError:  # it may need its Python floats as they are
+        arguments = Arguments.of(args, argnums, floats_vary=False)
+        trace = _trace(fn, arguments)
     _require_repeatable(fn, arguments, trace)
-    batch = find_batch(fn, arguments, trace)
-
-    def written() -> Backprop:
-        writer = Writer(fn, arguments, trace, batch)
-        return Backprop(writer.source, writer.name, Captures(fn, arguments, trace))
-
-    backprop = written()
-    if batch and batch.least == 1:
+    batch = find_batch(fn, arguments)
+    if batch and batch.least == 2 and batch.has_same_arithmetic_for_one_row():
+        batch.least, batch.checked = 1, batch.checked | {1}
         one_row = arguments.resized(batch.members, 1)
         row = one_row.holding(one_row.arrays)
-        if not _agrees(backprop, row, _eager(fn, row, argnums)):
-            has_one_row = len(arguments.arrays[min(batch.members)]) == 1
-            batch = None if has_one_row else replace(batch, least=2)
-            backprop = written()
+        if not _agrees(Backprop(fn, arguments, trace, batch), row, _eager(fn, row, argnums)):
+            batch.least, batch.checked = 2, batch.checked - {1}
+    backprop = Backprop(
+        fn, arguments, trace, batch if batch and batch.rows >= batch.least else None
+    )
     cases = [(args, expected), *_other_cases(fn, backprop, args, argnums)]
     if not all(_agrees(backprop, *case) for case in cases):
         raise DeriveError(
@@ -82,17 +104,11 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
     return backprop
 
 
-def _trace(
-    fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums
-) -> tuple[Arguments, AnnotatedTracing]:
-    """With Python floats free to vary, unless the function needs them as they are."""
-    for floats_vary in (True, False):
-        arguments = Arguments.of(args, argnums, floats_vary)
-        try:
-            return arguments, AnnotatedTracing(fn, arguments)
-        except (TypeError, AttributeError) as error:  # it ran on arrays, so tracers are the cause
-            failure = error
-    raise DeriveError(f"The function cannot be written out. {failure}") from failure
+def _trace(fn: Callable[..., Any], arguments: Arguments) -> AnnotatedTracing:
+    try:
+        return AnnotatedTracing(fn, arguments)
+    except Exception as error:  # it ran eagerly, so tracers are the cause
+        raise DeriveError(f"The function cannot be written out. {error}") from error
 
 
 def _require_repeatable(
@@ -109,9 +125,31 @@ def _require_repeatable(
 
 
 def _eager(fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums) -> Tree:
-    copies = map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, args)
+    """The value and the gradient that derived code must reproduce."""
+
+    def with_arrays(convert: Callable[..., Any]) -> Tree:
+        return map_leaves(lambda x: convert(x) if isinstance(x, np.ndarray) else x, args)
+
+    differentiated = value_and_grad(fn, argnums)
     with no_grad(), np.errstate(all="ignore"):
-        return value_and_grad(fn, argnums)(*copies)
+        try:
+            return differentiated(*with_arrays(np.copy))
+        except (TypeError, AttributeError, ValueError) as error:
+            if type(error) is ValueError and not isinstance(error.__cause__, NotRecordableError):
+                raise
+        value = np.asarray(plain(fn(*with_arrays(np.copy))))  # a mistake of its own raises here
+        try:  # an ndarray's `x.dot(w)` cannot be recorded, but a Tensor's can
+            return value, differentiated(*with_arrays(Tensor))[1]
+        except Exception as error:
+            raise DeriveError(f"The function cannot be written out. {_cited(error)}") from error
+
+
+def _cited(error: Exception) -> str:
+    """The error's message, after the user's line that caused it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in frames[::-1] if not f.filename.startswith(LIBRARY)), frames[-1])
+    site = Site(frame.filename, frame.lineno or 0)
+    return f"It stops at {site}:\n    {site.text}\n{error.__cause__ or error}"
 
 
 def _other_cases(
@@ -156,4 +194,9 @@ def _agrees(backprop: Backprop, args: tuple[Tree, ...], expected: Tree) -> bool:
 
 
 def _as_numpy(leaf: Any) -> Any:
-    return np.asarray(plain(leaf)) if hasattr(leaf, "__array__") else leaf
+    if isinstance(leaf, Tensor) and leaf.requires_grad and recording.get():
+        raise NotRecordableError(
+            "Derived code is plain NumPy, so no gradient flows through it. Differentiate the "
+            "function itself, or tg.value_and_grad of it; for the values alone, pass .numpy()."
+        )
+    return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf

@@ -46,7 +46,7 @@ class Writer:
         batch: Batch | None,
     ) -> None:
         self.arguments, self.batch = arguments, batch
-        self.trace = batch.leader if batch else trace
+        self.trace = batch.trace if batch else trace
         general = batch.general if batch else Generalization({0: trace.program})
         tidier = Tidier()
         self.program = _with_own_outputs(tidier.run(general.program))
@@ -93,11 +93,17 @@ class Writer:
     def _docstring(self) -> list[str]:
         chosen = ", ".join(self.parameters[k] for k in np.atleast_1d(self.arguments.argnums))
         title = self.title or "the function"
-        scope = "for any batch size n" if self.batch else "for these shapes only"
-        if self.batch and (self.batch.least > 1 or self.batch.most):
-            scope = "for the batch sizes n checked below"
-        text = f'"""The value of {title} and its gradient with respect to {chosen}, {scope}."""'
-        return textwrap.wrap(text, _WIDTH - 4, break_long_words=False)
+        text = f'"""The value of {title} and its gradient with respect to {chosen}'
+        if not self.batch:
+            return textwrap.wrap(f'{text}, for these shapes only."""', _WIDTH - 4)
+        sizes = ", ".join(map(str, sorted(self.batch.checked)))
+        scope = f"Checked for n = {sizes}; right for another n only if {title} treats it alike."
+        return [
+            *textwrap.wrap(f"{text}.", _WIDTH - 4),
+            "",
+            *textwrap.wrap(scope, _WIDTH - 4),
+            '"""',
+        ]
 
     def _unpack(self, name: str, tree: Tree) -> Iterator[str]:
         """Give each array in `tree` a variable, and check that the rest is as it was."""
@@ -132,7 +138,7 @@ class Writer:
 
     def _checks(self) -> Iterator[str]:
         if batch := self.batch:
-            yield f"n = len({self.inputs[self.program.inputs[min(batch.members)]]})"
+            yield f"n = len({self.inputs[self.program.inputs[batch.members[0]]]})"
             sizes = f"{batch.least} <= n <= {batch.most}" if batch.most else f"n >= {batch.least}"
             outside = f"not {sizes}" if batch.most else f"n < {batch.least}"
             yield from _raise_if(outside, f"Derived for {sizes}.")
