@@ -14,5 +14,6 @@ trials.py     whether those threads are any help at the moment
 batches.py    the loop over batches, so that many steps are one call
 backend.py    all of that, loaded and ready to call
 ir.py         functions, loops and vectors as Python objects
+cores.py      how many cores this process may use
 target.py     the processor, and the call to LLVM
 """

@@ -10,9 +10,10 @@ from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view, row_wise
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels, primitives
+from tinygrad_mlp.compiler.native.cores import MOST_CORES
 from tinygrad_mlp.compiler.native.loops import LONG_STEPS
 from tinygrad_mlp.compiler.native.lowering import Lowering
-from tinygrad_mlp.compiler.native.target import MOST_CORES, Target
+from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.sharding import batch_axes, shard, total_size

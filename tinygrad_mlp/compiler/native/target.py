@@ -1,14 +1,14 @@
 """The processor to compile for, and the call to LLVM."""
 
 import os
-import sys
 import threading
 from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-MOST_CORES = 8  # products large enough to want more go to BLAS
+from tinygrad_mlp.compiler.native.cores import usable_cores
+
 _llvm_in_use = threading.Lock()
 if os.name == "posix":  # a child born in the middle of a compile would wait for its end forever
     os.register_at_fork(
@@ -50,16 +50,7 @@ def _initialize() -> None:
 @cache
 def host() -> Target:
     features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _cores())
-
-
-def _cores() -> int:
-    """How many to use. Tools that run several processes, joblib among them, set these limits."""
-    if os.name != "posix":  # waiting threads call sched_yield
-        return 1
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    limits = [os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")]
-    return min(allowed, MOST_CORES, *(int(n) or allowed for n in limits if n.isdecimal()))
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, usable_cores())
 
 
 def parse(text: str) -> Any:

@@ -28,9 +28,10 @@ _POSTED, _TAKEN, _JOB, _FIRST, _SHIFT, _FINISHED = 0, 8, 16, 24, 32, LINE
 BOARD_BYTES = 2 * LINE
 WORTH_WAKING_HELPERS = 1 << 23  # for a single run, in the units of `kernels.work`
 _SPINS_BEFORE_YIELDING = 2000
+_YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 
 _FUNCTIONS = f"""
-declare i32 @sched_yield()
+declare i32 @{_YIELD}()
 
 ; Do one piece, if one is waiting.
 define internal i1 @take(ptr %arena, ptr %board) nounwind {{
@@ -78,7 +79,7 @@ wait:
   %is_long = icmp ugt i64 %idle, {_SPINS_BEFORE_YIELDING}
   br i1 %is_long, label %yield, label %look
 yield:
-  %status = call i32 @sched_yield()
+  %status = call i32 @{_YIELD}()
   br label %look
 leave:
   ret void
