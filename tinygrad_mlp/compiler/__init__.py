@@ -3,6 +3,7 @@
 trace.py       run the function on tracers, which note down a straight-line Program (program.py)
 simplify.py    remove repeated, useless and dead steps
 canonical.py   make casts and axes explicit, so that back ends meet few cases
+batch_axis.py  find the axis along which each array lists the rows of the batch
 sharding.py    cut the batch into parts for different cores (for native code only)
 layout.py      choose how each array lies in memory
 tasks.py       group the steps into the units that a back end runs

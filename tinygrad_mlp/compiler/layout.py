@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.compiler.canonical import REDUCTIONS
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.op import OPS
@@ -34,24 +33,6 @@ def fastest_axis(strides: tuple[int, ...]) -> int | None:
 
 def is_view(step: Var) -> bool:
     return step.kind in ("reshape", "transpose", "broadcast_to", "index") and len(step.args) == 1
-
-
-def row_wise(program: Program, batch: list[Var]) -> set[Var]:
-    """The Vars whose first axis is the first axis of the `batch` inputs."""
-    rows = {var for var in batch if var.ndim}
-    for step in program.steps:
-        if step.kind in ("matmul", "reshape", *REDUCTIONS):
-            parents = step.sources[:1]
-        else:
-            parents = [var for var in step.sources if step.is_elementwise and var.ndim == step.ndim]
-        if any(var in rows and var.shape[:1] == step.shape[:1] for var in parents):
-            rows.add(step)
-        elif step.kind == "index" and step.args[0] in batch and step.ndim == step.args[0].ndim:
-            rows.add(step)  # some of them
-    for step in reversed(program.steps):  # and what is combined with them, such as a mask
-        if step in rows and step.is_elementwise:
-            rows.update(var for var in step.sources if var.shape == step.shape)
-    return rows
 
 
 class Arrangement:

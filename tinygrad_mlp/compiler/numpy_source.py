@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.layout import row_wise
+from tinygrad_mlp.compiler.batch_axis import row_wise
 from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array

@@ -5,27 +5,14 @@ its own copy of the steps before that point and its own partial sum, and the sum
 The cores then trade nothing but those sums and the weights.
 """
 
-import math
 from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
+from tinygrad_mlp.compiler.batch_axis import Cuts, cuts_along
 from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.simplify import Rewriter
-
-Cuts = list[int | None]  # for each argument of a step, the axis along which it is cut, if any
-
-
-def batch_axes(program: Program, batch: list[Var]) -> dict[Var, int]:
-    """The Vars that have a part for each row of `batch`, and the axis that lists those parts."""
-    axes = {var: 0 for var in batch if var.ndim}
-    for step in program.steps:
-        for axis in range(step.ndim) if any(var in axes for var in step.sources) else ():
-            cuts = zip(step.args, _cuts(step, axis) or (), strict=False)
-            if any(cut is not None and axes.get(arg) == cut for arg, cut in cuts):
-                axes.setdefault(step, axis)
-    return axes
 
 
 def total_size(program: Program, axes: dict[Var, int]) -> int:
@@ -40,7 +27,7 @@ def shard(program: Program, axes: dict[Var, int], count: int, rewriter: Rewriter
     wanted: dict[Var, set[int]] = defaultdict(set)  # along which axes each Var is needed in parts
     whole = set(program.outputs)
     for step in reversed(program.steps):
-        ways = [_cuts(step, axis) for axis in wanted[step]]
+        ways = [cuts_along(step, axis) for axis in wanted[step]]
         if step in whole or step.kind == "holds" or None in ways:
             if step in axes:
                 return None
@@ -82,7 +69,7 @@ class _Builder:
         self.wholes[step] = total
 
     def add_parts(self, step: Var, axis: int) -> None:
-        if cuts := _cuts(step, axis):
+        if cuts := cuts_along(step, axis):
             shapes = [shape for _, shape in self._slices(step, axis)]
             self._parts[step, axis] = self._in_shards(step, cuts, shapes)
 
@@ -115,27 +102,6 @@ class _Builder:
             ((*[slice(None)] * axis, slice(start, stop)), (*before, stop - start, *after))
             for start, stop in pairwise(ends)
         ]
-
-
-def _cuts(step: Var, axis: int) -> Cuts | None:
-    """How to cut the arguments to get the result cut along `axis`; None if no way is known."""
-    source = step.args[0]
-    if step.shape[axis] == 1:
-        return None
-    if step.is_elementwise or step.kind == "broadcast_to":
-        lined_up = [(arg, axis + arg.ndim - step.ndim) for arg in step.args]
-        return [k if k >= 0 and arg.shape[k] > 1 else None for arg, k in lined_up]
-    if step.kind == "matmul":
-        return [None, 1] if axis else [0, None]
-    if step.kind in COMBINERS:
-        return [axis]
-    if step.kind == "transpose":
-        return [step.settings["axes"][axis]]
-    if step.kind == "reshape":
-        place = math.prod(step.shape[:axis]), step.shape[axis]
-        places = [(math.prod(source.shape[:k]), n) for k, n in enumerate(source.shape)]
-        return [places.index(place)] if place in places else None
-    return None
 
 
 def _cuts_of_total(step: Var, axes: dict[Var, int]) -> Cuts | None:

@@ -21,7 +21,7 @@ _GROUP_COSTS = {1: 1.6, 2: 1.2, 3: 1.07, 4: 1.0, 5: 1.04}
 LARGEST_GROUP = max(_GROUP_COSTS)
 
 
-class Slot(NamedTuple):
+class Window(NamedTuple):
     """One vector of a group. In group number `when` it is moved by `shift`, back into the row."""
 
     start: int
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         return function.choose(group, self.when, self.start + self.shift, self.start)
 
     def without_repeats(self, vector: Vector, group: Index) -> Vector:
-        """`vector`, with zero in the lanes that another slot has too."""
+        """`vector`, with zero in the lanes that another window has too."""
         repeated = -self.shift if self.shift < 0 else vector.lanes
         lanes = [*range(repeated), *range(vector.lanes + repeated, 2 * vector.lanes)]
         trimmed = vector.like(0).pick(lanes, vector)
@@ -43,7 +43,7 @@ class Slot(NamedTuple):
 class Cover(NamedTuple):
     lanes: int
     groups: int
-    slots: list[Slot]
+    windows: list[Window]
 
     @classmethod
     def of(cls, length: int, lanes: int, largest_group: int) -> "Cover":
@@ -54,12 +54,12 @@ class Cover(NamedTuple):
         size = min(sizes, key=lambda size: -(-vectors // size) * size * _GROUP_COSTS[size])
         groups, spare = -(-vectors // size), -vectors % size
         starts = [(k - spare) * lanes for k in range(size)]
-        slots = [Slot(start, 0, max(-start, 0)) for start in starts]
+        windows = [Window(start, 0, max(-start, 0)) for start in starts]
         if overhang:
-            slots[-1] = Slot(starts[-1], groups - 1, -overhang)
-        return cls(lanes, groups, slots)
+            windows[-1] = Window(starts[-1], groups - 1, -overhang)
+        return cls(lanes, groups, windows)
 
     @property
     def span(self) -> int:
         """The elements from one group to the next."""
-        return self.lanes * len(self.slots)
+        return self.lanes * len(self.windows)

@@ -92,17 +92,17 @@ class LoopKernel:
 
     def _keep_lanes(self, row: Pointers) -> None:
         cover = self._cover
-        pairs = list(product(range(len(cover.slots)), self._reductions))
+        pairs = list(product(range(len(cover.windows)), self._reductions))
         with self.function.loop(cover.groups) as group:
             top = self._moved(row, self._inner, group, cover.span)
-            offsets = [slot.offset(self.function, group) for slot in cover.slots]
+            offsets = [window.offset(self.function, group) for window in cover.windows]
             totals = [self._identity(reduction) for _, reduction in pairs]
             with self._loops(self._across, top, totals) as at:
                 results = self._body(at, offsets)
-                for k, (slot, reduction) in enumerate(pairs):
-                    totals[k] = self._taken_in(reduction, results[slot], totals[k])
-            for total, (slot, reduction) in zip(totals, pairs, strict=True):
-                self._store(total, reduction, top, offsets[slot])
+                for k, (window, reduction) in enumerate(pairs):
+                    totals[k] = self._taken_in(reduction, results[window], totals[k])
+            for total, (window, reduction) in zip(totals, pairs, strict=True):
+                self._store(total, reduction, top, offsets[window])
 
     def _reduce_along_lanes(self, row: Pointers) -> None:
         cover, totals = self._cover, [*map(self._identity, self._reductions)]
@@ -111,7 +111,8 @@ class LoopKernel:
             self.function.loop(cover.groups, totals) as group,
         ):
             at = self._moved(start, self._inner, group, cover.span)
-            results = self._body(at, [slot.offset(self.function, group) for slot in cover.slots])
+            offsets = [window.offset(self.function, group) for window in cover.windows]
+            results = self._body(at, offsets)
             for k, reduction in enumerate(self._reductions):
                 part = self._reduced_group(reduction, results, group)
                 totals[k] = primitives.combine(reduction, totals[k], part)
@@ -124,9 +125,9 @@ class LoopKernel:
     def _reduced_group(self, reduction: Var, results: list[Values], group: Index) -> Vector:
         """A group's vectors as one, so that the running total waits on a single step."""
         terms = [self._value(reduction.args[0], values) for values in results]
-        for k, slot in enumerate(self._cover.slots):
-            if slot.shift and reduction.kind == "sum":
-                terms[k] = slot.without_repeats(terms[k], group)
+        for k, window in enumerate(self._cover.windows):
+            if window.shift and reduction.kind == "sum":
+                terms[k] = window.without_repeats(terms[k], group)
         return reduce(partial(primitives.combine, reduction), terms)
 
     def _identity(self, reduction: Var) -> Vector:

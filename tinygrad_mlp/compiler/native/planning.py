@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+from tinygrad_mlp.compiler.batch_axis import batch_axes, row_wise
 from tinygrad_mlp.compiler.canonical import COMBINERS
-from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view, row_wise
+from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels, primitives
 from tinygrad_mlp.compiler.native.cores import MOST_CORES
@@ -16,7 +17,7 @@ from tinygrad_mlp.compiler.native.lowering import Lowering
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.compiler.sharding import batch_axes, shard, total_size
+from tinygrad_mlp.compiler.sharding import shard, total_size
 from tinygrad_mlp.compiler.tasks import Task, schedule
 
 _SMALL_PRODUCT = 1 << 21  # multiplications
@@ -36,7 +37,7 @@ _SHARDINGS = [
     _Sharding(4, 128, 1 << 23, 1 << 25, 1000),
     _Sharding(2, 16, 1 << 19, 3 << 21, math.inf),
 ]
-_MOST_SUMS_PER_RESULT = 3  # the measured point at which sharing out each kernel is as good
+_MOST_SUMS_PER_RESULT = 3  # beyond this, sharing out each kernel is as fast
 
 
 class Planner:
