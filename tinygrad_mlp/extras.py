@@ -11,7 +11,8 @@ def installed(module: str) -> bool:
 
 
 def how_to_install(module: str) -> str:
-    return f'In a clone of tinygrad_mlp, run: pip install ".[{_EXTRA_OF[module]}]"'
+    caveat = " (on an Intel Mac, with Python 3.13 or older)" if module == "llvmlite" else ""
+    return f'In a clone of tinygrad_mlp{caveat}, run: pip install ".[{_EXTRA_OF[module]}]"'
 
 
 def require(module: str, purpose: str) -> None:

@@ -1,5 +1,7 @@
 """Native kernels against NumPy, over awkward shapes, with guard zones around every array."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,6 +10,8 @@ from native_targets import ARM, AVX512, RUNNABLE
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.executable import Executable, compile_function
+from tinygrad_mlp.compiler.native.assembly import Assembly
+from tinygrad_mlp.compiler.native.target import parse
 from tinygrad_mlp.compiler.trace import trace
 from tinygrad_mlp.train.step import Step
 from tinygrad_mlp.train.tracing import trace_step
@@ -155,13 +159,17 @@ def everything_built_in(loss, optimizer, activation):
 
 @pytest.mark.parametrize("target", [ARM, AVX512], ids=lambda target: target.cpu)
 def test_compiles_for_other_processors(target):
-    from tinygrad_mlp.compiler.native.assembly import Assembly
-    from tinygrad_mlp.compiler.native.target import parse
-
     program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")
     module = parse(Assembly([program], state, target).module.text)
     assembly = target.machine().emit_assembly(module)
     assert ("fmla" if target is ARM else "zmm") in assembly
+
+
+@pytest.mark.skipif("+avx512f" not in RUNNABLE[0].features.split(","), reason="needs AVX-512")
+def test_code_for_a_host_with_avx512_uses_its_widest_registers():
+    program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")
+    module = parse(Assembly([program], state, RUNNABLE[0]).module.text)
+    assert re.search(r"vfmadd\w+\s.*%zmm", RUNNABLE[0].machine().emit_assembly(module))
 
 
 def test_the_batch_loop_refuses_what_could_overrun_its_buffers():
