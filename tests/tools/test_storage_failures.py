@@ -1,12 +1,14 @@
 """A save or a load that goes wrong says why, and changes nothing."""
 
 import copy
+import itertools
 import json
 import os
 import pickle
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import tinygrad_mlp as tg
+from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.storage import load, save
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
@@ -27,6 +30,7 @@ def build(seed=1, width=5, activation="tanh", p=0.5, eps=1e-5, **dense):
 @pytest.fixture
 def path(tmp_path):
     model, path = build(seed=0).eval(), tmp_path / "model.safetensors"
+    model.data_schema = Schema(("a", 1, ("b", "c"), "d"), None, "values")
     save(model, path, tg.Adam(model.parameters(), tg.StepDecay(0.1)))
     return path
 
@@ -37,6 +41,9 @@ def contents(path):
 
 
 def rewrite(path, description, arrays):
+    """As a file without a checksum, so that the change is met by the checks behind that one."""
+    if isinstance(description, dict):
+        description = {key: value for key, value in description.items() if key != "checksum"}
     save_file(arrays, path, {"tinygrad_mlp": json.dumps(description)})
 
 
@@ -59,6 +66,65 @@ def assert_refused(path, message, model=None, optimizer=None):
 def test_a_truncated_file(path, length):
     path.write_bytes(path.read_bytes()[:length])
     assert_refused(path, "cut short")
+
+
+def test_a_changed_byte_anywhere_is_refused_or_changes_nothing(path):
+    content, whole = path.read_bytes(), fingerprint(load(path), None)
+    body = 8 + int.from_bytes(content[:8], "little")
+    for place in range(0, len(content), 3):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        try:
+            loaded = load(path)
+        except ValueError as error:
+            assert place < body or "checksum" in str(error)
+        else:  # as when the byte is in the word "checksum"
+            assert place < body
+            assert fingerprint(loaded, None) == whole
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"0.5", b"0.4"), (b"relu", b"tanh"), (b'0.bias":{', b'0.bian":{')]
+)
+def test_the_checksum_covers_the_description_and_the_names(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    assert_refused(path, "checksum")
+
+
+def interrupted(action, line):
+    """Whether Ctrl-C, pressed before the `line`th line that the library runs, came in time."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace if "tinygrad_mlp" in frame.f_globals.get("__name__", "") else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(earlier)
+    return False
+
+
+@pytest.mark.parametrize("from_file", [True, False], ids=["load", "load_state_dict"])
+def test_ctrl_c_at_any_moment_leaves_all_old_or_all_new(path, from_file):
+    state, outcomes = build(seed=0).state_dict(), set()
+    state = {name: array + 1 for name, array in state.items()}
+    for line in itertools.count(0, 11 if from_file else 1):
+        model = build()
+        optimizer = tg.Adam(model.parameters())
+        action = partial(model.load_state_dict, state)
+        action = partial(load, path, model, optimizer) if from_file else action
+        was_interrupted = interrupted(action, line)
+        values = [tensor.tolist() for tensor in model.named_tensors().values()]
+        outcomes.add(repr((values, model.training, model.data_schema, optimizer.schedule)))
+        if not was_interrupted:
+            break
+    assert len(outcomes) == 2
 
 
 def test_foreign_files(path):

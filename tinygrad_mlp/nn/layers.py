@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.nn.config import SavedConfig, rebuildable
 from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.ops.activations import ACTIVATIONS, as_float, gelu, leaky_relu, relu, silu
 from tinygrad_mlp.ops.products import affine, matmul
 from tinygrad_mlp.ops.softmax import softmax
@@ -19,6 +21,7 @@ Activation: TypeAlias = str | Callable[[Any], Any] | None
 _SPACING = 0x9E3779B9  # 2**32 over the golden ratio, which spreads neighbours far apart
 
 
+@rebuildable
 class Dense(Module):
     """`activation(x @ weight + bias)`, with `weight` shaped (inputs, outputs).
 
@@ -58,10 +61,22 @@ class Dense(Module):
     def describe(self) -> str:
         details = [" -> ".join(map(str, self.weight.shape))]
         if self.activation is not None:
-            details.append(_name(self.activation))
+            details.append(function_name(self.activation))
         return f"Dense({', '.join(details)}{', no bias' if self.bias is None else ''})"
 
+    def config(self) -> dict[str, Any]:
+        weights = {"sizes": self.weight.shape, "weight": self.weight, "bias": self.bias}
+        return {**weights, "activation": self.activation}
 
+    @classmethod
+    def from_config(cls, saved: SavedConfig) -> Self:
+        layer = cls(1, 1, saved.function("activation") if saved.has("activation") else None)
+        layer.weight = saved.tensor("weight", saved.sizes(2))
+        layer.bias = saved.tensor("bias", layer.weight.shape[1:]) if saved.has("bias") else None
+        return layer
+
+
+@rebuildable
 class LayerNorm(Module):
     """Shift and scale each row to mean 0 and variance 1, then apply a learned scale and shift."""
 
@@ -81,12 +96,25 @@ class LayerNorm(Module):
     def describe(self) -> str:
         return f"LayerNorm({self.weight.size})"
 
+    def config(self) -> dict[str, Any]:
+        weights = {"sizes": self.weight.shape, "weight": self.weight, "bias": self.bias}
+        return {**weights, "eps": self.eps}
 
+    @classmethod
+    def from_config(cls, saved: SavedConfig) -> Self:
+        layer = cls(1, saved.number("eps"))
+        layer.weight, layer.bias = (saved.tensor(key, saved.sizes(1)) for key in ("weight", "bias"))
+        return layer
+
+
+@rebuildable
 class Dropout(Module):
     """In training, zero each element with probability `p`, and scale up the rest to make up.
 
     Without a `seed` of its own it takes one from the first `fit` that has one.
     """
+
+    saved_flags = ("training", "seeded")
 
     def __init__(self, p: float = 0.5, *, seed: Seed = None) -> None:
         if not 0 <= p < 1:
@@ -118,6 +146,15 @@ class Dropout(Module):
     def describe(self) -> str:
         return f"Dropout({self.p:g})"
 
+    def config(self) -> dict[str, Any]:
+        return {"p": self.p, "counter": self.counter}
+
+    @classmethod
+    def from_config(cls, saved: SavedConfig) -> Self:
+        layer = cls(saved.number("p"))
+        layer.counter = saved.tensor("counter", [1], "uint32")
+        return layer
+
 
 def _scramble(bits: Value) -> Value:
     """The finishing step of MurmurHash3: each bit of the input flips about half of the output."""
@@ -126,6 +163,7 @@ def _scramble(bits: Value) -> Value:
     return bits ^ (bits >> 16)
 
 
+@rebuildable
 class Sequential(Module):
     """Layers applied in turn. A layer is a Module, any function, or an activation's name.
 
@@ -138,6 +176,13 @@ class Sequential(Module):
         if len(layers) == 1 and isinstance(layers[0], list | tuple):
             layers = tuple(layers[0])
         self.layers: list[Any] = [_named(layer, ACTIVATIONS, "layer") for layer in layers]
+        if layers and isinstance(layers[0], Module):
+            self._take_columns_from(layers[0])
+
+    def _take_columns_from(self, model: Module) -> None:
+        """Both take the same input, so both must match its columns by the same names."""
+        if columns := model.data_schema.x_columns:
+            self.data_schema = Schema(columns)
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:
@@ -146,8 +191,12 @@ class Sequential(Module):
 
     def __getitem__(self, position: int | slice) -> Any:
         """A layer, or for a slice, a Sequential that shares those layers."""
-        chosen = self.layers[position]
-        return Sequential(chosen) if isinstance(position, slice) else chosen
+        if not isinstance(position, slice):
+            return self.layers[position]
+        part = Sequential(self.layers[position])
+        if position.indices(len(self))[0] == 0:
+            part._take_columns_from(self)
+        return part
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.layers)
@@ -155,15 +204,25 @@ class Sequential(Module):
     def __len__(self) -> int:
         return len(self.layers)
 
+    def config(self) -> dict[str, Any]:
+        return {"layers": self.layers}
+
+    @classmethod
+    def from_config(cls, saved: SavedConfig) -> Self:
+        stack = cls.__new__(cls)  # an MLP's own constructor would make the layers
+        Sequential.__init__(stack, saved.functions("layers"))
+        return stack
+
     def _ends_in_softmax(self) -> bool:
         last = self.layers[-1] if self.layers else None
         return last._ends_in_softmax() if isinstance(last, Module) else last is softmax
 
     def _listed(self) -> dict[str, Module | str]:
-        layers = {f"layers.{k}": _name(layer) for k, layer in enumerate(self.layers)}
+        layers = {f"layers.{k}": function_name(layer) for k, layer in enumerate(self.layers)}
         return {**layers, **super()._listed()}
 
 
+@rebuildable
 class MLP(Sequential):
     """Dense layers of the given sizes, from the inputs to the outputs. It returns logits.
 
@@ -232,7 +291,7 @@ def _named(choice: Any, known: Mapping[str, Callable[..., Any]], role: str) -> C
     return function
 
 
-def _name(function: Any) -> str:
+def function_name(function: Any) -> str:
     return str(getattr(function, "__name__", getattr(function, "name", type(function).__name__)))
 
 

@@ -41,6 +41,7 @@ class Module:
     """
 
     data_schema = Schema()
+    saved_flags: tuple[str, ...] = ("training",)  # they change with use, and a file restores them
     _training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +62,11 @@ class Module:
 
     def modules(self) -> list[Module]:
         """This module and every module inside it, once each."""
-        return [self, *(part for _, part in self._parts() if isinstance(part, Module))]
+        return list(self.named_modules().values())
+
+    def named_modules(self) -> dict[str, Module]:
+        """The same by their dotted names, with "" for this one."""
+        return {"": self} | {name: m for name, m in self._parts() if isinstance(m, Module)}
 
     def named_tensors(self) -> dict[str, Tensor]:
         """The parameters, and other state such as a Dropout's place in its random stream."""
@@ -93,8 +98,12 @@ class Module:
                 f"and has no use for {sorted(state.keys() - weights)}."
             )
         values = [w._like_self(state[name], f"data {name!r}") for name, w in weights.items()]
-        for weight, value in zip(weights.values(), values, strict=True):
-            weight._replace(value)
+
+        def fill_in() -> None:
+            for weight, value in zip(weights.values(), values, strict=True):
+                weight._replace(value)
+
+        run_to_the_end(fill_in)
 
     def zero_grad(self) -> None:
         """Forget the gradient of every weight."""
@@ -216,6 +225,16 @@ class Module:
         """What a summary shows directly under this module."""
         parts = leaves_with_paths(vars(self))
         return {".".join(map(str, path)): part for path, part in parts if isinstance(part, Module)}
+
+
+def run_to_the_end(*changes: Callable[[], None]) -> None:
+    """Make changes that are safe to repeat. Ctrl-C takes effect once all of them are made."""
+    try:
+        for change in changes:
+            change()
+    except KeyboardInterrupt:
+        run_to_the_end(*changes)
+        raise
 
 
 _HOLDERS = (Module, Tensor, dict, list, tuple, deque, SimpleNamespace)

@@ -6,7 +6,7 @@ format, which every later release must go on reading.
 
 from os import PathLike
 
-from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.module import Module, run_to_the_end
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.storage import file, models, optimizers
 
@@ -63,8 +63,7 @@ def load(
             changes.append(optimizers.prepare(optimizer, model, description, state))
     except ValueError as error:
         raise ValueError(f"Cannot load {path}. {error}") from None
-    for change in changes:  # every check has passed, so none of these can fail
-        change()
+    run_to_the_end(*changes)  # every check has passed, so none of these can fail
     return model
 
 

@@ -1,5 +1,6 @@
 """The file itself: written all or nothing, and read without trusting it."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -24,10 +25,11 @@ def write(path: str | PathLike[str], description: Record, arrays: Arrays) -> Non
     """Put `arrays`, with `description` in the header, in place of whatever `path` held."""
     from safetensors.numpy import save
 
-    text = json.dumps({"version": VERSION, **description}, default=lambda number: number.item())
     # safetensors copies memory as it lies, which would scramble a transposed array.
     row_by_row = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    content = save(row_by_row, {_METADATA_KEY: text})
+    description = {"version": VERSION, **description}
+    description["checksum"] = _checksum(description, row_by_row)
+    content = save(row_by_row, {_METADATA_KEY: _json(description)})
 
     target = Path(path).resolve()  # write through a link, rather than over it
     if not target.parent.is_dir():
@@ -56,12 +58,28 @@ def read(path: str | PathLike[str]) -> tuple[Record, Arrays]:
     try:
         with safe_open(path, "numpy") as stored:  # checks every shape against the file's length
             description = _description(stored.metadata() or {})
-            return description, {name: stored.get_tensor(name) for name in sorted(stored.keys())}
+            arrays = {name: stored.get_tensor(name) for name in sorted(stored.keys())}
     except (SafetensorError, TypeError, AttributeError) as error:  # the last two: not NumPy dtypes
         raise ValueError(
             f"It is cut short, damaged, or not a safetensors file ({error}). "
             "Copy it again, or pass a file that tg.save wrote."
         ) from None
+    if "checksum" in description and description.pop("checksum") != _checksum(description, arrays):
+        raise damaged("its contents do not match its checksum")
+    return description, arrays
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, default=lambda number: number.item())
+
+
+def _checksum(description: Record, arrays: Arrays) -> str:
+    names = sorted(arrays)
+    layout = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
+    digest = hashlib.sha256(_json([description, layout]).encode())
+    for name in names:
+        digest.update(arrays[name].astype(arrays[name].dtype.newbyteorder("<"), copy=False).data)
+    return digest.hexdigest()
 
 
 def _description(metadata: Mapping[str, str]) -> Record:

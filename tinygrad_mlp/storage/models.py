@@ -4,14 +4,17 @@ The description is a flat table of modules by dotted name, with "" for the model
 refers to its tensors and inner modules by name, so a part that is used twice is stored once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.engine.tensor import Tensor
-from tinygrad_mlp.nn.layers import MLP, Dense, Dropout, LayerNorm, Sequential, _name
+from tinygrad_mlp.nn.config import LAYERS
+from tinygrad_mlp.nn.layers import function_name
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.schema import TARGET_KINDS, Schema, plain_name
 from tinygrad_mlp.ops.activations import ACTIVATIONS
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
 from tinygrad_mlp.storage.file import Arrays, Record, damaged, field, mismatch, require_same_layout
@@ -32,66 +35,47 @@ def arrays(model: Module) -> Arrays:
 
 def describe(model: Module) -> Record:
     """All that there is to know about the model, except for the values of its tensors."""
-    modules = _named_modules(model)
-    names = {id(part): name for name, part in {**modules, **model.named_tensors()}.items()}
-    return {
-        "modules": {
-            name: _architecture(module, names) | _flags(module) for name, module in modules.items()
-        },
-        "frozen": [name for name, w in model.named_parameters().items() if not w.requires_grad],
-    }
+    records = _architectures(model)
+    for name, module in model.named_modules().items():
+        records[name] |= {flag: bool(getattr(module, flag)) for flag in module.saved_flags}
+        if module.data_schema != Schema():
+            records[name]["data"] = asdict(module.data_schema)
+    floats = [name for name, tensor in model.named_tensors().items() if tensor.dtype.kind == "f"]
+    trained = {name for name, weight in model.named_parameters().items() if weight.requires_grad}
+    return {"modules": records, "frozen": [name for name in floats if name not in trained]}
 
 
-def _named_modules(model: Module) -> dict[str, Module]:
-    return {"": model} | {name: part for name, part in model._parts() if isinstance(part, Module)}
+def _architectures(model: Module) -> dict[str, Record]:
+    modules = model.named_modules()
+    names = {id(part): name for name, part in [*modules.items(), *model.named_tensors().items()]}
 
+    def encoded(setting: Any) -> Any:
+        if isinstance(setting, list | tuple):
+            return [encoded(item) for item in setting]
+        if isinstance(setting, Module):
+            return {"module": names[id(setting)]}
+        if callable(setting):
+            return _FUNCTION_NAMES.get(id(setting)) or {"custom": function_name(setting)}
+        return names[id(setting)] if isinstance(setting, Tensor) else setting
 
-def _flags(module: Module) -> dict[str, bool]:
-    """What changes as a module is used, and so is restored rather than compared."""
-    flags = ["training", "seeded"] if isinstance(module, Dropout) else ["training"]
-    return {flag: bool(getattr(module, flag)) for flag in flags}
+    def architecture(module: Any) -> Record:
+        kind = type(module).__name__
+        # A subclass, or a patched instance, may compute anything: only its owner can rebuild it.
+        if LAYERS.get(kind) is type(module) and "forward" not in vars(module):
+            config = module.config()
+            held = (part for part in config.values() if isinstance(part, Tensor | np.ndarray))
+            if all(id(part) in names for part in held):
+                return {"type": kind} | {key: encoded(part) for key, part in config.items()}
+        return {"type": "custom", "class": kind}
 
-
-def _is_built_in(module: Module) -> bool:
-    """A subclass, or a patched instance, may compute anything: only its owner can rebuild it."""
-    if "forward" in vars(module):
-        return False
-    if type(module) is Dense or type(module) is LayerNorm:
-        own = module.named_tensors().values()
-        return all(w is None or any(w is t for t in own) for w in (module.weight, module.bias))
-    return type(module) in (Dropout, Sequential, MLP)
-
-
-def _architecture(module: Module, names: dict[int, str]) -> Record:
-    def step(function: Any) -> str | Record:
-        if isinstance(function, Module):
-            return {"module": names[id(function)]}
-        return _FUNCTION_NAMES.get(id(function)) or {"custom": _name(function)}
-
-    def weights(layer: Dense | LayerNorm) -> Record:
-        bias = None if layer.bias is None else names[id(layer.bias)]
-        return {"sizes": list(layer.weight.shape), "weight": names[id(layer.weight)], "bias": bias}
-
-    if not _is_built_in(module):
-        return {"type": "custom", "class": type(module).__name__}
-    match module:
-        case Dense():
-            activation = None if module.activation is None else step(module.activation)
-            settings = {**weights(module), "activation": activation}
-        case LayerNorm():
-            settings = {**weights(module), "eps": module.eps}
-        case Dropout():
-            settings = {"p": module.p, "counter": names[id(module.counter)]}
-        case Sequential():
-            settings = {"layers": [step(layer) for layer in module.layers]}
-    return {"type": type(module).__name__, **settings}
+    return {name: architecture(module) for name, module in modules.items()}
 
 
 def rebuild(description: Record, saved: Arrays) -> Module:
     """A model of the described architecture, for `prepare` to fill in."""
-    records = field(description, "modules", dict)
+    tensors = {name: Tensor(array) for name, array in saved.items()}
     try:
-        model = _Builder(records, saved).module("")
+        model = _Reader(field(description, "modules", dict), tensors, {}, {}).module("")
     except RecursionError:
         raise damaged("a module contains itself") from None
     if extra := sorted(saved.keys() - model.named_tensors().keys()):
@@ -99,41 +83,57 @@ def rebuild(description: Record, saved: Arrays) -> Module:
     return model
 
 
-class _Builder:
-    """Makes each module once, around the file's own arrays: no size is ever taken on trust."""
+@dataclass
+class _Reader:
+    """The `SavedConfig` of one module, `record`. All readers of a file share the other fields."""
 
-    def __init__(self, records: Record, saved: Arrays) -> None:
-        self.records = records
-        self.tensors = {name: Tensor(array) for name, array in saved.items()}
-        self.modules: dict[str, Module] = {}
+    records: Record
+    tensors: dict[str, Tensor]
+    built: dict[str, Any]
+    record: Record
 
     def module(self, name: str) -> Module:
-        if name not in self.modules:
-            self.modules[name] = self.build(field(self.records, name, dict))
-        return self.modules[name]
-
-    def build(self, record: Record) -> Module:
-        match field(record, "type", str):
-            case "Dense":
-                activation = field(record, "activation", str | dict | None)
-                dense = Dense(1, 1, None if activation is None else self.step(activation))
-                return self.with_weights(dense, record)
-            case "LayerNorm":
-                return self.with_weights(LayerNorm(1, field(record, "eps", float | int)), record)
-            case "Dropout":
-                dropout = Dropout(field(record, "p", float | int))
-                dropout.counter = self.tensor(record, "counter", [1], ["uint32"])
-                return dropout
-            case "Sequential" | "MLP" as kind:
-                stack = Sequential() if kind == "Sequential" else MLP([1, 1])
-                stack.layers = [self.step(layer) for layer in field(record, "layers", list)]
-                return stack
-            case "custom":
+        if name not in self.built:
+            record = field(self.records, name, dict)
+            kind = field(record, "type", str)
+            if kind == "custom":
                 raise _needs_instance(f"a custom module, {field(record, 'class', str)}")
-            case kind:
+            if kind not in LAYERS:
                 raise _unknown(f"layer {kind!r}")
+            self.built[name] = LAYERS[kind].from_config(replace(self, record=record))
+        return self.built[name]  # type: ignore[no-any-return]
 
-    def step(self, reference: object) -> Callable[..., Any]:
+    def number(self, key: str) -> float:
+        return field(self.record, key, float | int)  # type: ignore[no-any-return]
+
+    def sizes(self, count: int) -> list[int]:
+        sizes: list[int] = field(self.record, "sizes", list)
+        if len(sizes) != count or 0 in sizes:
+            raise damaged(f"a {self.record['type']} cannot have the sizes {sizes}")
+        return sizes
+
+    def has(self, key: str) -> bool:
+        return field(self.record, key, object) is not None
+
+    def function(self, key: str) -> Callable[..., Any]:
+        return self._step(field(self.record, key, str | dict))
+
+    def functions(self, key: str) -> list[Callable[..., Any]]:
+        return [self._step(step) for step in field(self.record, key, list)]
+
+    def tensor(self, key: str, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        name, dtypes = field(self.record, key, str), [dtype] if dtype else ["float32", "float64"]
+        if name not in self.tensors:
+            raise damaged(f"it lacks the tensor {name!r}")
+        tensor = self.tensors[name]
+        if tensor.shape != tuple(shape) or tensor.dtype.name not in dtypes:
+            raise damaged(
+                f"{name!r} should be {' or '.join(dtypes)} of shape {tuple(shape)}, "
+                f"but is {tensor.dtype} of shape {tensor.shape}"
+            )
+        return tensor
+
+    def _step(self, reference: object) -> Callable[..., Any]:
         match reference:
             case str(name) if name in _FUNCTIONS:
                 return _FUNCTIONS[name]
@@ -142,29 +142,6 @@ class _Builder:
             case {"custom": name}:
                 raise _needs_instance(f"a custom function, {name}")
         raise _unknown(f"function {reference!r:.80}")
-
-    def with_weights(self, layer: Dense | LayerNorm, record: Record) -> Module:
-        sizes, floats = field(record, "sizes", list), ["float32", "float64"]
-        if len(sizes) != layer.weight.ndim or 0 in sizes:
-            raise damaged(f"a {type(layer).__name__} cannot have the sizes {sizes}")
-        layer.weight = self.tensor(record, "weight", sizes, floats)
-        if isinstance(layer, Dense) and field(record, "bias", str | None) is None:
-            layer.bias = None
-        else:
-            layer.bias = self.tensor(record, "bias", sizes[-1:], floats)
-        return layer
-
-    def tensor(self, record: Record, role: str, shape: list[int], dtypes: list[str]) -> Tensor:
-        name = field(record, role, str)
-        if name not in self.tensors:
-            raise damaged(f"it lacks the tensor {name!r}")
-        tensor = self.tensors[name]
-        if list(tensor.shape) != shape or tensor.dtype.name not in dtypes:
-            raise damaged(
-                f"{name!r} should be {' or '.join(dtypes)} of shape {tuple(shape)}, "
-                f"but is {tensor.dtype} of shape {tensor.shape}"
-            )
-        return tensor
 
 
 def _needs_instance(part: str) -> ValueError:
@@ -180,35 +157,46 @@ def _unknown(part: str) -> ValueError:
 
 def prepare(model: Module, description: Record, saved: Arrays) -> Callable[[], None]:
     """Check that the file fits `model`, and return the function that fills the model in."""
-    tensors = model.named_tensors()
+    tensors, weights = model.named_tensors(), model.named_parameters()
     require_same_layout(saved, tensors, "model")
     frozen = field(description, "frozen", list)
-    records, own_records = field(description, "modules", dict), describe(model)["modules"]
-    flags = []
-    for name, module in _named_modules(model).items():
+    records, architectures = field(description, "modules", dict), _architectures(model)
+    attributes: list[tuple[Any, str, Any]] = []
+    attributes += [(w, "requires_grad", name not in frozen) for name, w in weights.items()]
+    for name, module in model.named_modules().items():
         # A module without tensors may have been added to a custom model since it was saved.
         if name in records or module is model:
             record = field(records, name, dict)
-            _require_same_architecture(name, record, own_records[name])
-            flags += [(module, flag, field(record, flag, bool)) for flag in _flags(module)]
+            _require_same_architecture(name, record, architectures[name])
+            attributes += [(module, flag, field(record, flag, bool)) for flag in module.saved_flags]
+            if (schema := _schema(record)) != module.data_schema:
+                attributes.append((module, "data_schema", schema))
 
     def fill_in() -> None:
         for name, tensor in tensors.items():
             tensor.data = saved[name]
-            tensor.requires_grad = tensor.dtype.kind == "f" and name not in frozen
-        for module, flag, value in flags:
-            setattr(module, flag, value)
+        for owner, attribute, value in attributes:
+            setattr(owner, attribute, value)
 
     return fill_in
+
+
+def _schema(record: Record) -> Schema:
+    if "data" not in record:
+        return Schema()
+    data = field(record, "data", dict)
+    x, y = (field(data, key, list | None) for key in ("x_columns", "y_columns"))
+    if (targets := field(data, "targets", str)) not in TARGET_KINDS:
+        raise _unknown(f"kind of targets {targets!r:.80}")
+    return Schema(plain_name(x) if x else None, plain_name(y) if y else None, targets)
 
 
 def _require_same_architecture(name: str, saved: Record, own: Record) -> None:
     """Equal shapes are not enough: with another activation, the outputs are silently wrong."""
     if "custom" in (field(saved, "type", str), own["type"]):
         return
-    for key in own:
-        there, here = field(saved, key, object), own[key]
-        if key not in ("training", "seeded") and _essence(there) != _essence(here):
+    for key, here in own.items():
+        if _essence(there := field(saved, key, object)) != _essence(here):
             raise mismatch(f"the {key!r} of {name or 'the model'}", there, here, "model")
 
 
