@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,6 +19,8 @@ from tinygrad_mlp.engine.tensor import Tensor
 
 Schedule: TypeAlias = Callable[[int], float]
 Updates: TypeAlias = Iterator[tuple[Tensor, Value]]
+
+_BIAS_CORRECTION = "warmth"  # its name in saved files
 
 
 class Optimizer:
@@ -44,19 +47,21 @@ class Optimizer:
         )
         self.shuffle_seed: int | None = None  # kept here by `fit`, so that a run can resume
         self._epoch = 0
-        self._rate = Tensor(0.0)
+        self._epoch_without_rate: int | None = None
+        self.lr_tensor = Tensor(0.0)  # compiled code reads the rate from here at every step
         self._state: dict[str, Tensor] = {}
         self.lr = lr
 
     @property
     def lr(self) -> float:
         """The current learning rate. Assign a number or a schedule at any time."""
-        return float(self._rate.item())
+        return float(self.lr_tensor.item())
 
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:
-        self._rate.data = _checked("lr", lr(self._epoch) if callable(lr) else lr)
+        self.lr_tensor.data = _checked("lr", lr(self._epoch) if callable(lr) else lr)
         self.schedule = lr if callable(lr) else None
+        self._epoch_without_rate = None
 
     @property
     def epoch(self) -> int:
@@ -65,9 +70,15 @@ class Optimizer:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        if self.schedule is not None:
-            self._rate.data = _checked("lr", self.schedule(epoch))
         self._epoch = epoch
+        self._epoch_without_rate = None if self.schedule is None else epoch
+        with suppress(Exception):  # a schedule may end with the run: only a step needs its rate
+            self.require_rate()
+
+    def require_rate(self) -> None:
+        """Raise the schedule's own error if it has no rate for this epoch."""
+        if self._epoch_without_rate is not None and self.schedule is not None:
+            self.lr = self.schedule
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -97,8 +108,9 @@ class Optimizer:
             if param._grad is not None and param._requires_grad
         }
         if grads:
+            self.require_rate()
             # Every value is worked out before any is stored, so an error changes nothing.
-            updates = self.updates(self._clipped(grads), self._rate._value)
+            updates = self.updates(self._clipped(grads), self.lr_tensor._value)
             for tensor, value in [(tensor, _fitted(new, tensor)) for tensor, new in updates]:
                 tensor._replace(value)
 
@@ -196,20 +208,20 @@ class Adam(Optimizer):
     def initial_state(self) -> Iterator[tuple[str, Value]]:
         yield from self._zeros("mean")
         yield from self._zeros("square")
-        yield "warmth", np.zeros((2, len(self.params)))
+        yield _BIAS_CORRECTION, np.zeros((2, len(self.params)))
 
     def updates(self, grads: dict[int, Value], rate: Value) -> Updates:
         state, decay = self.state, float(self.weight_decay)
         beta1, beta2 = map(float, self.betas)
 
-        # Running means start at zero, so at first they are too small, by the factor 1 - beta**t.
-        # That factor is the same running mean taken of the number 1, kept here for each weight.
+        # Bias correction: running means start at zero, so they are too small by the factor
+        # 1 - beta**t. That is the same running mean taken of the number 1, kept for each weight.
         stepping = [k in grads for k in range(len(self.params))]
         betas = np.where(stepping, [[beta1], [beta2]], 1.0)
-        warmth = betas * state["warmth"]._value + (1 - betas)
-        yield state["warmth"], warmth
-        root = np.sqrt(warmth[1])
-        sizes, floors = rate * root / np.where(stepping, warmth[0], 1), float(self.eps) * root
+        correction = betas * state[_BIAS_CORRECTION]._value + (1 - betas)
+        yield state[_BIAS_CORRECTION], correction
+        root = np.sqrt(correction[1])
+        sizes, floors = rate * root / np.where(stepping, correction[0], 1), float(self.eps) * root
 
         for k, grad in grads.items():
             weight = self.params[k]._value

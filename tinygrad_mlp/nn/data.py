@@ -1,13 +1,24 @@
 """Data as people hold it, turned into arrays or refused with the reason."""
 
+from collections.abc import Iterable, Iterator
+from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.dispatch import Array, unmasked
+from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, unmasked
 from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.ops.activations import as_float
+from tinygrad_mlp.ops.logic import holds
 
-_SCAN_ELEMENTS = 1 << 20
+_BLOCK_ELEMENTS = 1 << 17
+
+
+def blocks(table: Any) -> Iterator[slice]:
+    """Slices that cover the rows of `table`, each small enough to copy without a thought."""
+    rows = max(1, _BLOCK_ELEMENTS * len(table) // max(table.size, 1))
+    return (slice(start, start + rows) for start in range(0, len(table), rows))
 
 
 def as_numbers(data: Any, name: str) -> Array:
@@ -34,16 +45,69 @@ def _not_numbers(name: str, detail: str) -> str:
 
 def require_finite(array: Array, name: str, first_row: int = 0) -> None:
     """Raise, naming the row and column, at the first NaN or infinity."""
-    if array.dtype.kind != "f" or array.size == 0:
-        return
-    rows = max(1, _SCAN_ELEMENTS * len(array) // array.size)
-    for start in range(0, len(array), rows):
-        finite = np.isfinite(array[start : start + rows])
+    for block in blocks(array) if array.dtype.kind == "f" else ():
+        finite = np.isfinite(array[block])
         if np.count_nonzero(finite) != finite.size:
             row, *columns = np.argwhere(~finite)[0]
-            value = array[(start + row, *columns)]
+            value = array[block][(row, *columns)]
             place = "".join(f", column {column}" for column in columns)
             raise ValueError(
-                f"{name} has {'NaN' if np.isnan(value) else value} at row {first_row + start + row}"
-                f"{place} (as {array.dtype}). Drop that row, or fill in a finite value."
+                f"{name} has {'NaN' if np.isnan(value) else value} at row "
+                f"{first_row + block.start + row}{place} (as {array.dtype}). Drop that row, or "
+                "fill in a finite value."
+            )
+
+
+def as_exact_floats(data: Any, dtype: np.dtype[Any], name: str) -> Value:
+    """`data` as an array or Tensor of `dtype`, unless that would round one of its integers."""
+    floats = as_float(data, dtype)
+    if floats is not data:
+        require_exact(data, dtype, name)
+    return floats
+
+
+def require_exact(data: Any, dtype: DTypeLike, name: str) -> None:
+    """Raise if `dtype` would round one of the integers in `data`, merging ids that differ."""
+    if hasattr(data, "select_dtypes"):  # as one array, a frame's integers might become floats
+        data = data.select_dtypes(exclude="floating")
+    values = data if isinstance(data, NumpyLike) else np.asarray(data)
+    bits = np.finfo(dtype).nmant + 1
+    suspects: Iterable[Any] = ()
+    if values.dtype.kind in "iu":
+        if not _fits(values, bits):
+            suspects = (number.item() for number in values.ravel())
+    elif values.dtype.kind == "O" or not hasattr(data, "dtype"):  # integers may be among floats
+        is_large = abs(values.astype(np.float64)) >= 2**bits
+        if is_large.any():
+            cells = data.astype(object) if hasattr(data, "iloc") else data
+            suspects = np.asarray(cells, object)[is_large]
+    for number in suspects:
+        if isinstance(number, int | np.integer) and float(np.array(number, dtype)) != int(number):
+            raise ValueError(
+                f"{name} has the integer {number}, which {np.dtype(dtype)} would round. Number ids "
+                "from 0 with np.unique(column, return_inverse=True), and subtract an offset from "
+                f"times. If rounding does no harm, convert with .astype(np.{np.dtype(dtype)})."
+            )
+
+
+def _fits(integers: Value, bits: int) -> bool:
+    """Whether each spans at most `bits` binary digits, from its highest 1 to its lowest."""
+    if 8 * integers.dtype.itemsize <= bits or integers.size == 0:
+        return True
+    if type(integers) is np.ndarray and -(2**bits) <= integers.min() <= integers.max() <= 2**bits:
+        return True
+    size = integers if integers.dtype.kind == "u" else np.maximum(integers, -integers)
+    lowest_one = size & -size
+    return bool(holds(np.all((integers == 0) | (size >> bits < lowest_one))))
+
+
+def require_aligned(**tables: Any) -> None:
+    """Rows are paired by position. Raise where their pandas labels would pair them otherwise."""
+    indexes = [(name, table.index) for name, table in tables.items() if hasattr(table, "iloc")]
+    for (name, index), (other_name, other) in combinations(indexes, 2):
+        if len(index) == len(other) and not index.equals(other) and set(index) == set(other):
+            raise ValueError(
+                f"The indexes of {name} and {other_name} hold the same labels in different orders, "
+                f"so it is unclear which rows belong together. Pass {other_name}.loc[{name}.index] "
+                f"to pair them by label, or {other_name}.to_numpy() to pair them by position."
             )

@@ -1,7 +1,7 @@
 """Losses. Each takes a model's outputs and the targets, and gives one number by default.
 
-`reduction` is "mean", "sum" or "none". `sample_weight` has one weight per row; the mean is then
-the weighted mean.
+`reduction` is "mean", "sum" or "none". A row with a `sample_weight` of 3 counts as three such rows,
+and `class_weight` does the same for each class's part of the loss.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from tinygrad_mlp.engine.dispatch import Value, as_value
 from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.nn.data import as_exact_floats, require_aligned
 from tinygrad_mlp.ops.activations import as_float, sigmoid_op, softplus
 from tinygrad_mlp.ops.logic import holds
 from tinygrad_mlp.ops.reductions import mean
@@ -44,7 +45,9 @@ def softmax_cross_entropy(
     >>> float(tg.softmax_cross_entropy([[1000.0, 0.0]], [1]))
     1000.0
     """
-    logits = _logits(logits, softmax_op)
+    require_aligned(logits=logits, labels=labels, sample_weight=sample_weight)
+    _refuse_probabilities(logits, softmax_op)
+    logits = as_float(logits)
     given = _class_targets(logits, as_value(labels))
     classes = logits.shape[-1]
     targets = _smoothed(given, label_smoothing, classes)
@@ -78,8 +81,8 @@ def sigmoid_cross_entropy(
 
     `labels` lie between 0 and 1. `class_weight` is the weights of "no" and "yes".
     """
-    logits = _logits(logits, sigmoid_op)
-    logits, given = _paired(logits, labels)
+    _refuse_probabilities(logits, sigmoid_op)
+    logits, given = _paired(logits, labels, sample_weight)
     if not holds(np.all((given >= 0) & (given <= 1))):
         label = next(label for label in given.ravel().tolist() if not 0 <= label <= 1)
         raise ValueError(f"Label {label} is outside 0 to 1. Write no as 0 and yes as 1.")
@@ -96,13 +99,13 @@ def sigmoid_cross_entropy(
 
 def mse(outputs: Any, targets: Any, reduction: str = "mean", *, sample_weight: Any = None) -> Any:
     """The squared error of each element."""
-    outputs, targets = _paired(outputs, targets)
+    outputs, targets = _paired(outputs, targets, sample_weight)
     return _reduce(np.square(outputs - targets), reduction, sample_weight)
 
 
 def mae(outputs: Any, targets: Any, reduction: str = "mean", *, sample_weight: Any = None) -> Any:
     """The absolute error of each element."""
-    outputs, targets = _paired(outputs, targets)
+    outputs, targets = _paired(outputs, targets, sample_weight)
     return _reduce(abs(outputs - targets), reduction, sample_weight)
 
 
@@ -117,7 +120,7 @@ def huber(
     """Half the squared error up to `delta`, and linear beyond it, so outliers pull less."""
     if not delta > 0:
         raise ValueError(f"delta must be positive, not {delta}.")
-    outputs, targets = _paired(outputs, targets)
+    outputs, targets = _paired(outputs, targets, sample_weight)
     error = outputs - targets
     capped = np.clip(error, -float(delta), float(delta))
     return _reduce(capped * (error - 0.5 * capped), reduction, sample_weight)
@@ -138,6 +141,11 @@ def class_weights(class_weight: Any, classes: int) -> Value:
     return _weights(class_weight, "class_weight", [(classes,)])
 
 
+def along_rows(weights: Value, values: Value) -> Value:
+    """`weights` shaped so that each multiplies all of its row of `values`."""
+    return weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+
+
 def _weights(weights: Any, name: str, shapes: list[tuple[int, ...]]) -> Value:
     weights = as_float(weights)
     if weights.shape not in shapes:
@@ -147,13 +155,12 @@ def _weights(weights: Any, name: str, shapes: list[tuple[int, ...]]) -> Value:
     return weights
 
 
-def _logits(logits: Any, squashing: Op) -> Value:
+def _refuse_probabilities(logits: Any, squashing: Op) -> None:
     if isinstance(logits, Tensor) and logits._node and logits._node.op is squashing:
         raise ValueError(
             f"{squashing.name}_cross_entropy takes logits and applies {squashing.name} itself, "
             f"but it was given the output of {squashing.name} ({logits._node.site}). Remove that."
         )
-    return as_float(logits)
 
 
 def _class_targets(logits: Value, labels: Value) -> Value:
@@ -188,10 +195,11 @@ def _smoothed(targets: Value, smoothing: float, classes: int) -> Value:
     return targets * float(1 - smoothing) + float(smoothing / classes) if smoothing else targets
 
 
-def _paired(outputs: Any, targets: Any) -> tuple[Value, Value]:
+def _paired(outputs: Any, targets: Any, sample_weight: Any) -> tuple[Value, Value]:
     """Outputs and targets of one shape. Broadcasting would compare every row with every other."""
+    require_aligned(outputs=outputs, targets=targets, sample_weight=sample_weight)
     outputs = as_float(outputs)
-    targets = as_float(targets, outputs.dtype)
+    targets = as_exact_floats(targets, outputs.dtype, "y")
     if outputs.shape == (*targets.shape, 1):
         outputs = outputs.reshape(targets.shape)
     elif targets.shape == (*outputs.shape, 1):
@@ -219,8 +227,7 @@ def _reduce(losses: Value, reduction: str, sample_weight: Any, shares: Value = N
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
     if sample_weight is not None:
         weights = _weights(sample_weight, "sample_weight", [losses.shape[:1], losses.shape])
-        padding = (1,) * (losses.ndim - weights.ndim)
-        weights = weights.astype(losses.dtype).reshape(weights.shape + padding)
+        weights = along_rows(weights.astype(losses.dtype), losses)
         losses = losses * weights
         shares = np.broadcast_to(weights, losses.shape) if shares is None else shares * weights
     if reduction != "mean":

@@ -17,7 +17,7 @@ class Checkpoint:
         self._optimizer, self._epoch = optimizer, optimizer.epoch
         self._groups: dict[Any, list[Tensor]] = defaultdict(list)
         for tensor in tensors:
-            if tensor is not optimizer._rate:  # a rate that the user set is theirs to keep
+            if tensor is not optimizer.lr_tensor:  # a rate that the user set is theirs to keep
                 self._groups[tensor._value.dtype].append(tensor)
         self._copies = [
             np.concatenate([tensor._value for tensor in group], axis=None)

@@ -13,6 +13,7 @@ class History:
 
     curves: dict[str, list[float]] = field(default_factory=lambda: {"loss": []})
     backend: str = "eager"  # what ran last
+    reason: str | None = None  # if that is not native code, why
     best_epoch: int | None = None  # with `patience`: the position of the best epoch in the curves
     stopped_early: bool = False
 
