@@ -16,9 +16,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.ops.logic import holds
+from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.ops.normal import normal_cdf
-from tinygrad_mlp.ops.products import affine
 
 ANY, POSITIVE, SMALL = (-2.0, 2.0), (0.5, 2.5), (-0.9, 0.9)
 
@@ -209,8 +208,8 @@ _ROWS = {
     },
     **{fn.__name__: unary(fn) for fn in (np.sign, np.floor, np.ceil, np.rint)},
     "floor_divide": [*binary(np.floor_divide), *binary(lambda x, y: x // y)[-2:]],
-    "holds": [
-        case(lambda x: x * 2 if holds(np.all(x < 3)) else x, (3,), oracle=lambda x: x * 2),
+    "assertion": [
+        case(lambda x: x * 2 if assertion(np.all(x < 3)) else x, (3,), oracle=lambda x: x * 2),
     ],
     "argmax": reduction(np.argmax, tuples=False, empty=False),
     "argmin": reduction(np.argmin, tuples=False, empty=False),
@@ -266,12 +265,6 @@ _ROWS = {
         *each(np.matmul, [(2, 1, 2, 3), (2, 3, 1)], [(0, 2), (2, 3)], [(2, 0), (0, 3)]),
         case(lambda x: x @ x, (3, 3)),
     ],
-    "affine": each(
-        affine,
-        *([(2, 3), (3, 4), (4,)], [(3,), (3, 2), (2,)], [(2, 2, 3), (3, 2), (2,)]),
-        *([(0, 2), (2, 3), (3,)], [(1, 3), (3, 2), (2,)], [(1, 1), (1, 2), (2,)]),
-        oracle=lambda x, w, b: np.einsum("...i,ij->...j", x, w) + b,
-    ),
     "dot": [
         *each(np.dot, [(2, 3), (3, 2)], [(3,), (3,)], [(), (3,)], [(2, 2, 3), (3,)]),
         *each(lambda x, y: x.dot(y), [(2, 2, 3), (2, 3, 2)], [(3,), (2, 3, 2)], [(0,), (0,)]),

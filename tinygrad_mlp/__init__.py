@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from tinygrad_mlp import datasets
 from tinygrad_mlp import ops as ops  # registers the ops with NumPy's dispatch
 from tinygrad_mlp.compiler.trace import TraceError
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import no_grad
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_mlp.engine.user_op import define_op
 from tinygrad_mlp.nn.layers import MLP, Dense, Dropout, LayerNorm, Sequential

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Value
-from tinygrad_mlp.engine.tensor import Tensor
 
 Schedule: TypeAlias = Callable[[int], float]
 Updates: TypeAlias = Iterator[tuple[Tensor, Value]]
@@ -98,21 +98,21 @@ class Optimizer:
     def zero_grad(self) -> None:
         """Forget the gradients, which `backward` would otherwise add to."""
         for param in self.params:
-            param._grad = None
+            param.origin.grad = None
 
     def step(self) -> None:
         """Update each weight that has a gradient and is not frozen."""
         grads = {
-            k: param._grad
+            k: param.origin.grad
             for k, param in enumerate(self.params)
-            if param._grad is not None and param._requires_grad
+            if param.origin.grad is not None and param.origin.requires_grad
         }
         if grads:
             self.require_rate()
             # Every value is worked out before any is stored, so an error changes nothing.
-            updates = self.updates(self._clipped(grads), self.lr_tensor._value)
+            updates = self.updates(self._clipped(grads), self.lr_tensor.value)
             for tensor, value in [(tensor, _fitted(new, tensor)) for tensor, new in updates]:
-                tensor._replace(value)
+                tensor.hold(value)
 
     def _clipped(self, grads: dict[int, Value]) -> dict[int, Value]:
         if self.clip_value is not None:
@@ -167,12 +167,12 @@ class SGD(Optimizer):
         rounded = rate
         for k, grad in grads.items():
             param = self.params[k]
-            weight = param._value
+            weight = param.value
             if decay:
                 grad = grad + decay * weight
             if momentum:
                 remembered = self.state[f"velocity.{k}"]
-                velocity = _flushed(momentum * remembered._value + grad)
+                velocity = _flushed(momentum * remembered.value + grad)
                 yield remembered, velocity
                 grad = grad + momentum * velocity if self.nesterov else velocity
             if rounded.dtype != weight.dtype:
@@ -218,20 +218,20 @@ class Adam(Optimizer):
         # 1 - beta**t. That is the same running mean taken of the number 1, kept for each weight.
         stepping = [k in grads for k in range(len(self.params))]
         betas = np.where(stepping, [[beta1], [beta2]], 1.0)
-        correction = betas * state[_BIAS_CORRECTION]._value + (1 - betas)
+        correction = betas * state[_BIAS_CORRECTION].value + (1 - betas)
         yield state[_BIAS_CORRECTION], correction
         root = np.sqrt(correction[1])
         sizes, floors = rate * root / np.where(stepping, correction[0], 1), float(self.eps) * root
 
         for k, grad in grads.items():
-            weight = self.params[k]._value
+            weight = self.params[k].value
             if decay and self.decouples_decay:
                 weight = weight * (1 - rate * decay).astype(weight.dtype)
             elif decay:
                 grad = grad + decay * weight
             means, squares = state[f"mean.{k}"], state[f"square.{k}"]
-            mean = _flushed(beta1 * means._value + (1 - beta1) * grad)
-            square = np.maximum(beta2 * squares._value + (1 - beta2) * grad * grad, _tiny(weight))
+            mean = _flushed(beta1 * means.value + (1 - beta1) * grad)
+            square = np.maximum(beta2 * squares.value + (1 - beta2) * grad * grad, _tiny(weight))
             size, floor = sizes.astype(weight.dtype)[k], floors.astype(weight.dtype)[k]
             yield means, mean
             yield squares, square
@@ -288,10 +288,10 @@ class CosineDecay:
 
 def _fitted(value: Value, tensor: Tensor) -> Value:
     """`value` as `tensor` can hold it. The rate is a float64, which would widen float32 weights."""
-    held = tensor._value
+    held = tensor.value
     if type(value) is np.ndarray and value.dtype == held.dtype and value.shape == held.shape:
         return value
-    return tensor._like_self(value.detach() if isinstance(value, Tensor) else value, "update")
+    return tensor.conforming(value.detach() if isinstance(value, Tensor) else value, "update")
 
 
 def _flushed(average: Value) -> Value:
@@ -318,6 +318,6 @@ def _checked(name: str, value: Any, zero: bool = True) -> float:
 
 def _distinct_leaves(params: Iterable[Tensor]) -> list[Tensor]:
     given = list(params) if np.iterable(params) and not isinstance(params, Tensor) else []
-    if not given or not all(isinstance(param, Tensor) and param._node is None for param in given):
+    if not given or not all(isinstance(param, Tensor) and param.is_leaf for param in given):
         raise TypeError("An optimizer takes a list of leaf Tensors, such as model.parameters().")
     return list(dict.fromkeys(given))

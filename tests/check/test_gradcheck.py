@@ -105,7 +105,7 @@ def test_only_the_wrong_argument_is_blamed():
 
 
 def test_a_wrong_built_in_rule_is_found_too(monkeypatch):
-    monkeypatch.setattr(tg.ops.elementwise.tanh, "rules", [lambda grad, out, x: grad * (1 - out)])
+    monkeypatch.setattr(tg.ops.essentials.tanh, "rules", [lambda grad, out, x: grad * (1 - out)])
     model = tg.MLP([4, 5, 3], seed=0)
     report = tg.gradcheck(lambda: tg.softmax_cross_entropy(model(X), LABELS), params=model)
     assert report.findings[0].parameter == "layers.0.weight"

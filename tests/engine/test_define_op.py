@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.ops.define import OPS
 
 hypot = tg.define_op(
     "hypot",

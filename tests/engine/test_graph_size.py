@@ -85,7 +85,7 @@ def test_a_graph_is_freed_without_the_cycle_collector(use):
 
     def fn(x):
         y = np.exp(np.tanh(x))
-        arrays.append(weakref.ref(y._value))
+        arrays.append(weakref.ref(y.value))
         return y[0] * y.sum()
 
     use(fn, x)

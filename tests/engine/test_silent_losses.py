@@ -98,3 +98,52 @@ def test_a_model_that_ends_in_softmax_does_not_get_a_second():
     x = np.array([[3.0, -3.0]])
     for model in tg.Sequential(tg.Dense(2, 3), tg.softmax), tg.MLP([2, 3], [tg.softmax]):
         np.testing.assert_array_equal(model.predict_proba(x), model(x).numpy())
+
+
+@pytest.mark.parametrize("penalty", [0, 1], ids=["arguments unused", "arguments used too"])
+@pytest.mark.parametrize("weights_of", [tg.Module.parameters, tg.Module.named_parameters])
+def test_differentiating_by_weights_that_the_function_reaches_otherwise(weights_of, penalty):
+    model = tg.Dense(2, 1, seed=0)
+
+    def loss(weights):
+        first = next(iter(weights.values() if isinstance(weights, dict) else weights))
+        return model(np.ones(2)).sum() + (np.sum(first**2) if penalty else 0)
+
+    with pytest.raises(tg.NotRecordableError, match=r"loss\.backward"):
+        tg.grad(loss)(weights_of(model))
+    with pytest.raises(tg.NotRecordableError, match=r"loss\.backward"):
+        tg.jacobian(lambda w: model(np.ones(2)))(model.weight)
+
+
+@pytest.mark.parametrize(
+    "release", [lambda t: t.item(), lambda t: t.numpy(), lambda t: t.tolist(), lambda t: t.data]
+)
+def test_an_argument_that_is_used_only_as_plain_numbers(release):
+    with pytest.raises(tg.NotRecordableError, match=r"only as plain numbers, at test_silent"):
+        tg.grad(lambda x: release(np.sum(x * x)))(np.ones(2))
+    with pytest.raises(tg.NotRecordableError, match="only as plain numbers"):
+        tg.grad(lambda p: p["w"] * release(p["b"]))({"w": 1.0, "b": 2.0})
+    assert tg.grad(lambda x: x * release(x))(3.0) == 3
+    assert tg.grad(lambda p: p[0] * release(p[1].detach()))([1.0, 2.0]) == [2, 0]
+
+
+def test_in_a_transform_an_array_that_numpy_would_have_changed_cannot_be_used_again():
+    def shift(z):
+        z += 1
+
+    def aliased(x):
+        z = 2 * x
+        shift(z)
+        return np.sum(z * z)
+
+    def plain(x):
+        z, total = 2 * x, x[0]
+        start = total
+        z += 1
+        total += np.sum(z * z)  # a number, which NumPy does not change in place either
+        return total + start
+
+    with pytest.raises(tg.NotRecordableError, match=r"changed this array in place at test_silent"):
+        tg.grad(aliased)(np.ones(2))
+    value, gradient = tg.value_and_grad(plain)(np.ones(2))
+    assert (value, gradient.tolist()) == (plain(np.ones(2)), [14, 12])

@@ -200,9 +200,7 @@ def test_in_place_operators(name):
     assert_array_equal(weight.numpy(), plain(start, other))
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
 def test_the_copy_of_a_leaf_is_a_separate_leaf(duplicate):
     x = tg.Tensor([1, 2], requires_grad=True, dtype=np.float32, name="x")
     x.sum().backward()
@@ -216,6 +214,29 @@ def test_the_copy_of_a_leaf_is_a_separate_leaf(duplicate):
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 def test_copying_inside_a_function_keeps_its_gradient(duplicate):
     assert tg.grad(lambda x: duplicate(x) * x)(3.0) == 6
+
+
+def test_a_shallow_copy_of_a_weight_passes_its_gradient_back():
+    w = tg.Tensor([1.0, 2.0], requires_grad=True)
+    np.sum(copy.copy(w) ** 2).backward()
+    assert w.grad.tolist() == [2, 4]
+
+
+def test_a_tensor_compares_rounds_and_searches_as_numbers_do():
+    loss, row = tg.Tensor(1.23456, requires_grad=True) * 1, tg.Tensor([1.0, 2.0], True)
+    assert loss == pytest.approx(1.23456) and loss != pytest.approx(2.0)
+    assert row == pytest.approx([1.0, 2.0]) and row != pytest.approx(np.array([1.0, 3.0]))
+    assert (round(loss, 3), round(loss), math.floor(loss), math.ceil(loss)) == (1.235, 1, 1, 2)
+    assert 1.0 in row and 3.0 not in row and 2 in row.reshape(2, 1) and None not in row
+    assert loss not in [None, "auto"]
+    assert [part.tolist() for part in divmod(row, 2)] == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "matmul", "iadd", "imul"])
+def test_an_operand_that_opts_out_of_ufuncs_answers_for_itself(name):
+    reflected = f"__r{name.removeprefix('i')}__"
+    unit = type("Unit", (), {"__array_ufunc__": None, reflected: lambda self, other: "mine"})()
+    assert getattr(operator, name)(tg.Tensor([1.0]) * 2, unit) == "mine"
 
 
 def test_repr():

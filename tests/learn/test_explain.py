@@ -70,7 +70,7 @@ def test_running_the_formulas_gives_the_gradients(case):
     inputs = [leaf(array, f"input{k}") for k, array in enumerate(arrays)]
     loss = np.sum(np.sin(case.fn(*inputs) * 1.5)) + sum(x.sum() for x in inputs)
     recording = Recording(loss, {})
-    scope = {name: op.forward for name, op in tg.engine.op.OPS.items()} | {"np": np}
+    scope = {name: op.forward for name, op in tg.ops.define.OPS.items()} | {"np": np}
     scope |= {vertex.name: vertex.value for vertex in recording.vertices}
     seed, *rules = [step for step in steps_of(recording) if step.phase == "backward"]
     scope[f"d_{seed.vertex.name}"] = np.float64(1)
@@ -104,12 +104,13 @@ def test_names_come_from_tensors_variables_containers_and_models():
 
     model, params = tg.MLP([2, 2], seed=0), {"scale": leaf(2.0)}
     logits = model(inner(leaf([1.0, 2.0], "given")))
-    assert formulas(tg.explain(np.sum(logits * params["scale"])))[:6] == [
+    assert formulas(tg.explain(np.sum(logits * params["scale"])))[:7] == [
         "tanh1 = np.tanh(given)",
         "x = given + tanh1",
         "tanh2 = np.tanh(x)",
         "x_2 = x + tanh2",
-        "logits = x_2 @ model.layers.0.weight + model.layers.0.bias",
+        "matmul1 = x_2 @ model.layers.0.weight",
+        "logits = matmul1 + model.layers.0.bias",
         "multiply1 = logits * params['scale']",
     ]
 

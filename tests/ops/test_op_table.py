@@ -20,7 +20,7 @@ from op_table import CASES, TABLE
 import tinygrad_mlp as tg
 from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.ops.define import OPS
 
 ROUNDING = {np.float64: 1e-13, np.float32: 1e-5}
 FLOAT_CASES = [case for case in CASES if case.expected(*case.inputs()).dtype.kind == "f"]

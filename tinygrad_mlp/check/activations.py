@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check.tape import Step, Tape, consumers, evaluate
+from tinygrad_mlp.engine.core import Op, Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.engine.op import Op
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.transforms import grad
 from tinygrad_mlp.ops.activations import ACTIVATIONS
 from tinygrad_mlp.ops.softmax import softmax, softmax_op
@@ -143,7 +142,7 @@ def _curve(name: str) -> Array:
 
 def textbook_slope(name: str, z: Value, a: Value) -> Value:
     """The library's rule for the activation `name`, told that the input was z and the output a."""
-    node = ACTIVATIONS[name](Tensor(0.0, requires_grad=True))._node
+    node = ACTIVATIONS[name](Tensor(0.0, requires_grad=True)).origin
     return node.op.pull_back(0, 1, a, [z], node.settings)
 
 

@@ -13,12 +13,10 @@ from tinygrad_mlp.check.reference import Reference, precision_of
 from tinygrad_mlp.check.report import Finding, Label, Report, are
 from tinygrad_mlp.check.subject import is_float, repeats
 from tinygrad_mlp.check.truth import rounding_rtol
-from tinygrad_mlp.engine.backward import walk
+from tinygrad_mlp.engine.core import Node, Tensor, walk
 from tinygrad_mlp.engine.dispatch import Array, NotRecordableError
-from tinygrad_mlp.engine.graph import Node
+from tinygrad_mlp.engine.graph import ancestors, connected
 from tinygrad_mlp.engine.mode import interpreter, recording, setting
-from tinygrad_mlp.engine.tensor import Tensor
-from tinygrad_mlp.engine.transforms import connected_operands
 from tinygrad_mlp.engine.trees import Tree, leaves, leaves_with_paths, map_leaves
 from tinygrad_mlp.nn.module import Module
 
@@ -108,7 +106,7 @@ class _Trial:
     def run(cls, function: Function, tensors: Sequence[Tensor], order: int) -> "_Trial":
         """Leaves `tensors` at the point where the comparison was made."""
         function = function if order == 1 else _derivative(function, tensors)
-        point = [tensor._value for tensor in tensors]
+        point = [tensor.value for tensor in tensors]
         trial = cls._at(point, function, tensors)
         if trial.met_kink and all(np.isfinite(claim).all() for claim in trial.claims):
             trial = cls._at(_beside(point, function, tensors), function, tensors)
@@ -124,10 +122,10 @@ class _Trial:
         def total(moved: Point) -> float:
             _assign(tensors, moved)
             pairs = zip(weights, _outputs(function), strict=True)
-            return sum(float(np.vdot(weight, _finite(out._value))) for weight, out in pairs)
+            return sum(float(np.vdot(weight, _finite(out.value))) for weight, out in pairs)
 
         claims = _gradients(outputs, weights, tensors)
-        precision = precision_of(*(out._value for out in outputs))
+        precision = precision_of(*(out.value for out in outputs))
         terms = np.sqrt(sum(weight.size for weight in weights) or 1)
         gauge = Gauge(total, point, precision, terms)
         references = gauge.gradient(rounding_rtol(precision), _MOST_ELEMENTS)
@@ -167,7 +165,7 @@ def _weights(outputs: Sequence[Tensor]) -> list[Array]:
     rng = np.random.default_rng(1)
     signed = [rng.uniform(0.5, 1.5, out.shape) * rng.choice([-1, 1], out.shape) for out in outputs]
     return [
-        np.asarray(w / np.fmax(abs(out._value), 1)) for w, out in zip(signed, outputs, strict=True)
+        np.asarray(w / np.fmax(abs(out.value), 1)) for w, out in zip(signed, outputs, strict=True)
     ]
 
 
@@ -175,11 +173,12 @@ def _gradients(
     outputs: Sequence[Tensor], seeds: Sequence[Any], tensors: Sequence[Tensor], record: bool = False
 ) -> list[Any]:
     """The gradient of each of `tensors`, given that of each output. No `.grad` is touched."""
-    totals = {tensor: np.zeros(tensor.shape) for tensor in tensors}
+    totals: dict[Any, Any] = {tensor.origin: np.zeros(tensor.shape) for tensor in tensors}
+    shares = (lambda node, grad: connected(node).shares(grad)) if record else Node.shares
     for out, seed in zip(outputs, seeds, strict=True):
-        for tensor, share in walk({out: seed}, operands=connected_operands if record else None):
-            if tensor in totals:
-                totals[tensor] = totals[tensor] + share
+        for leaf, share in walk({out.origin: seed}, shares).items():
+            if leaf in totals:
+                totals[leaf] = totals[leaf] + share
     return list(totals.values())
 
 
@@ -192,7 +191,7 @@ def _derivative(function: Function, tensors: Sequence[Tensor]) -> Function:
         # The seeds vary with the outputs, to catch a rule that detaches its `grad` argument.
         outputs = _outputs(function)
         moves = (
-            np.where(np.isfinite(a), a - b._value, 0) for a, b in zip(outputs, start, strict=True)
+            np.where(np.isfinite(a), a - b.value, 0) for a, b in zip(outputs, start, strict=True)
         )
         seeds = [weight * (1 + weight * move) for weight, move in zip(weights, moves, strict=True)]
         try:
@@ -209,7 +208,9 @@ def _blame(
     """Try each op by itself on the inputs that it had, until one fails."""
     first = trial.wrong[0]
     verdict = are([labels[k].name for k in trial.wrong], "wrong")
-    nodes = dict.fromkeys(t._node for out in _outputs(function) for t in _ancestry(out) if t._node)
+    nodes = [
+        n for n in ancestors(out.origin for out in _outputs(function))[::-1] if isinstance(n, Node)
+    ]
     for node in sorted(nodes, key=lambda node: node.op.is_built_in):
         if fault := _fault(node, order):
             return Finding(labels[first].key, fault[0], f"{verdict}. {fault[1]}")
@@ -217,15 +218,6 @@ def _blame(
         return Finding(labels[first].key, "nonfinite", f"{verdict}. The gradient overflows.")
     facts = trial.references[first].contrast(labels[first].name, trial.claims[first])
     return Finding(labels[first].key, "unknown", f"{verdict}. {_DETACHED} {facts}")
-
-
-def _ancestry(out: Tensor) -> list[Tensor]:
-    found, seen = [out], {out}
-    for tensor in found:
-        sources = [tensor._node.inputs[k] for k in tensor._node.wanted] if tensor._node else []
-        found += [source for source in dict.fromkeys(sources) if source not in seen]
-        seen.update(sources)
-    return found
 
 
 def _fault(node: Node, order: int) -> tuple[str, str] | None:
@@ -293,15 +285,15 @@ def _variables(fn: Callable[..., Tree], args: Tree, params: Any) -> dict[Tensor,
 
 def _assign(tensors: Sequence[Tensor], point: Point) -> None:
     for tensor, array in zip(tensors, point, strict=True):
-        tensor._replace(array)
+        tensor.hold(array)
 
 
 @contextmanager
 def _in_float64(tensors: Sequence[Tensor]) -> Iterator[None]:
-    saved = [(tensor._value, tensor._writer) for tensor in tensors]
+    saved = [(tensor.value, tensor.writer) for tensor in tensors]
     try:
         _assign(tensors, [np.array(value, np.float64) for value, _ in saved])
         yield
     finally:
         for tensor, (value, writer) in zip(tensors, saved, strict=True):
-            tensor._replace(value, writer)
+            tensor.hold(value, writer)

@@ -12,13 +12,12 @@ from tinygrad_mlp.check.activations import Activation, fuse_activations, fuse_so
 from tinygrad_mlp.check.differences import Point
 from tinygrad_mlp.check.reference import largest
 from tinygrad_mlp.check.tape import Step, consumers, evaluate, leading_to
-from tinygrad_mlp.engine.backward import walk
+from tinygrad_mlp.engine.core import Node, Tensor, walk
 from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.engine.graph import Node
+from tinygrad_mlp.engine.graph import restricted
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.ops.elementwise import multiply
-from tinygrad_mlp.ops.products import matmul
+from tinygrad_mlp.ops.essentials import matmul
 
 Edge: TypeAlias = tuple[Step, int]  # a step, and the position of one of its inputs
 Inputs: TypeAlias = Sequence[Value]
@@ -141,7 +140,7 @@ class Replay(Interpreter):
         self._leaves = [Tensor(array, requires_grad=True) for array in point]
         known = dict(zip(network.parameters, self._leaves, strict=True))
         self._tensors: dict[Step, Tensor] = evaluate(network.steps, known)
-        self._step_of = {tensor._node: step for step, tensor in self._tensors.items()}
+        self._step_of = {tensor.origin.serial: step for step, tensor in self._tensors.items()}
         self._planted: Sequence[Twists] = ()
 
     def gradients(
@@ -149,28 +148,29 @@ class Replay(Interpreter):
     ) -> dict[int, Array]:
         """The gradient of the `wanted` parameters, with the `planted` twists in force."""
         wanted = frozenset(range(len(self.point)) if wanted is None else wanted)
-        only = {t for step, t in self._tensors.items() if self.network.behind[step] & wanted}
+        only = {t.origin for step, t in self._tensors.items() if self.network.behind[step] & wanted}
         root = self._tensors[self.network.root]
         self._planted = planted
         with setting(interpreter, self):
-            found = dict(walk({root: np.ones(root.shape, root.dtype)}, only))
+            found = walk(
+                {root.origin: np.ones(root.shape, root.dtype)},
+                lambda node, grad: restricted(node, only).shares(grad),
+            )
         return {
-            k: np.asarray(found.get(self._leaves[k], np.zeros(self.point[k].shape)))
+            k: np.asarray(found.get(self._leaves[k].origin, np.zeros(self.point[k].shape)))
             for k in sorted(wanted)
         }
 
-    def backward(
-        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
-    ) -> Value:
+    def backward(self, node: Node, position: int, grad: Value) -> Value:
         def rule(error: Array, inputs: Inputs) -> Value:
-            return node.op.pull_back(position, error, out, inputs, node.settings)
+            return node.op.pull_back(position, error, node.out, inputs, node.settings)
 
         pull: Pull = rule
-        if step := self._step_of.get(node):
+        if step := self._step_of.get(node.serial):
             for twists in self._planted:
                 if twist := twists.get((step, position)):
                     pull = partial(twist, step, pull)
-        return pull(grad, values)
+        return pull(grad, node.values)
 
     def sensitivity(self, exact: Mapping[int, Array]) -> list[float]:
         """How much each gradient moves per unit of rounding error in a hand-written backward pass.

@@ -9,11 +9,12 @@ import numpy as np
 from tinygrad_mlp.check.differences import Point
 from tinygrad_mlp.check.subject import Subject, is_float
 from tinygrad_mlp.check.tape import Step, Tape
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
-from tinygrad_mlp.engine.graph import Site
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.trees import map_leaves, rebuild
-from tinygrad_mlp.ops.elementwise import add, multiply
+from tinygrad_mlp.ops.elementwise import multiply
+from tinygrad_mlp.ops.essentials import add
 
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,

@@ -11,8 +11,8 @@ import numpy as np
 from tinygrad_mlp.check.differences import Point
 from tinygrad_mlp.check.reference import largest, precision_of
 from tinygrad_mlp.check.report import Label
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.trees import (
     Tree,
     leaves,

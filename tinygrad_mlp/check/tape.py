@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check.differences import Point
+from tinygrad_mlp.engine.core import Op, Tensor, wrap
 from tinygrad_mlp.engine.dispatch import Array, Settings, Value
-from tinygrad_mlp.engine.graph import Site
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.op import Op
-from tinygrad_mlp.engine.snapshot import snapshot
-from tinygrad_mlp.engine.tensor import Tensor, wrap
+from tinygrad_mlp.engine.ownership import snapshot
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.ops.elementwise import copy
 
 
@@ -63,7 +62,7 @@ class Tape(Interpreter):
             tensor.requires_grad = strict
         with setting(interpreter, self):
             result = function(tensors)
-        return self._by_identity.get(id(result._value)) if isinstance(result, Tensor) else None
+        return self._by_identity.get(id(result.value)) if isinstance(result, Tensor) else None
 
     def loose_ends(self) -> list[Step]:
         """The floats that no later step uses."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.ops.define import OPS
 
 
 class Layout(NamedTuple):

@@ -13,7 +13,7 @@ from tinygrad_mlp.compiler.layout import Arrangement
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.tasks import Task
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.ops.define import OPS
 
 # A cache line. One spare line follows each array, so that arrays whose sizes are powers of two
 # do not all compete for the same cache sets.
@@ -103,7 +103,7 @@ class Plan:
         """Put each new value where the old one is, if nothing reads that later and no check can
         still fail. Return the others, which have to be copied there at the end."""
         turn = {step: k for k, task in enumerate(self.tasks) for step in task.steps}
-        last_check = max((k for step, k in turn.items() if step.kind == "holds"), default=-1)
+        last_check = max((k for step, k in turn.items() if step.kind == "assertion"), default=-1)
         others = []
         for old, new in updates:
             base, reader = self._layouts[new].base, self._last_reader.get(old)

@@ -65,7 +65,7 @@ class Source:
         assert step.op is not None
         forward, out = step.op.forward, self._plan[step]
         args = [self._plan[arg] if isinstance(arg, Var) else arg for arg in step.args]
-        if step.kind == "holds":
+        if step.kind == "assertion":
             self._lines.append(f"if not {self._name(args[0])}: return True")
         elif step.kind in ("astype", "copy"):
             self._lines.append(f"{self._name(out)}[...] = {self._name(args[0])}")

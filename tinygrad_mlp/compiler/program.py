@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import Array, Settings
-from tinygrad_mlp.engine.op import Op
+from tinygrad_mlp.engine.sites import Site
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -25,6 +26,7 @@ class Var:
     settings: Settings = field(default_factory=dict)
     constant: Array | None = None
     shard: int | None = None  # the part of the batch that this step works on, if not all of it
+    site: Site | None = None  # the user's line, where a tool has noted it
     # The name of the built-in op that makes this Var; or "input", "constant" or "foreign".
     kind: str = field(init=False)
     sources: list[Var] = field(init=False)  # the arguments that are Vars
@@ -44,9 +46,7 @@ class Var:
 
     @property
     def is_elementwise(self) -> bool:
-        if self.op is not None and isinstance(self.op.forward, np.ufunc):
-            return self.op.forward.signature is None
-        return self.kind in ("where", "astype", "copy")
+        return self.op is not None and self.op.is_elementwise
 
     @property
     def ndim(self) -> int:
@@ -57,7 +57,8 @@ class Var:
         return math.prod(self.shape)
 
     def with_args(self, args: Iterable[Any]) -> Var:
-        return Var(self.shape, self.dtype, self.op, tuple(args), self.settings, shard=self.shard)
+        shape, dtype, settings = self.shape, self.dtype, self.settings
+        return Var(shape, dtype, self.op, tuple(args), settings, None, self.shard, self.site)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.dtype}{list(self.shape)}>"
@@ -65,7 +66,7 @@ class Var:
 
 @dataclass(slots=True, eq=False)
 class Program:
-    """Each step uses only inputs, constants and earlier steps. A "holds" step is a check."""
+    """Each step uses only inputs, constants and earlier steps. A "assertion" step is a check."""
 
     inputs: list[Var]
     steps: list[Var]
@@ -75,7 +76,7 @@ class Program:
         """Without the steps that no output and no check needs."""
         needed = set(self.outputs)
         for step in reversed(self.steps):
-            if step in needed or step.kind == "holds":
+            if step in needed or step.kind == "assertion":
                 needed.add(step)
                 needed.update(step.sources)
         return Program(self.inputs, [step for step in self.steps if step in needed], self.outputs)

@@ -28,7 +28,7 @@ def shard(program: Program, axes: dict[Var, int], count: int, rewriter: Rewriter
     whole = set(program.outputs)
     for step in reversed(program.steps):
         ways = [cuts_along(step, axis) for axis in wanted[step]]
-        if step in whole or step.kind == "holds" or None in ways:
+        if step in whole or step.kind == "assertion" or None in ways:
             if step in axes:
                 return None
             whole.add(step)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var, fingerprint
-from tinygrad_mlp.engine.op import OPS
+from tinygrad_mlp.ops.define import OPS
 
 
 class Rewriter:
@@ -58,7 +58,7 @@ class Rewriter:
 
 class Simplifier(Rewriter):
     def rewrite(self, step: Var) -> Var:
-        if step.kind != "holds" and all(arg.constant is not None for arg in step.sources):
+        if step.kind != "assertion" and all(arg.constant is not None for arg in step.sources):
             return self._folded(step)
         if step.is_elementwise:
             step = self._without_broadcasts(step)

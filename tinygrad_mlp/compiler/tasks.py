@@ -85,7 +85,7 @@ class _Scheduler:
 
     def _checks_first(self, tasks: list[Task]) -> list[Task]:
         """State can be updated in place only once no check can fail any more."""
-        urgent = {task for task in tasks if task.steps[0].kind == "holds"}
+        urgent = {task for task in tasks if task.steps[0].kind == "assertion"}
         for task in reversed(tasks):
             if task in urgent:
                 urgent.update(self._makers(task))

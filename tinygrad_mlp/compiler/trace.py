@@ -13,18 +13,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.engine.core import Op, Tensor
 from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, NumpyLike, Settings, Value
-from tinygrad_mlp.engine.graph import Site
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.op import OPS, Op
-from tinygrad_mlp.engine.tensor import Tensor
-
-# With the ufuncs, these are the steps of a program. Any other op is traced through.
-_PRIMITIVES = {
-    *("where", "astype", "copy", "holds"),
-    *("sum", "max", "min", "any", "all", "count_nonzero", "argmax", "argmin", "cumsum"),
-    *("reshape", "transpose", "broadcast_to", "concatenate", "index", "scatter_add"),
-}
+from tinygrad_mlp.engine.sites import Site
+from tinygrad_mlp.engine.user_op import UserOp
+from tinygrad_mlp.ops.define import OPS
 
 
 class TraceError(TypeError):
@@ -93,7 +87,7 @@ class Tracing(Interpreter):
         tracers = [Tracer(self, Var(x.shape, x.dtype), x) for x in examples]
         with setting(interpreter, self), np.errstate(all="ignore"):
             results = fn(*tracers)
-        values = [out._value if isinstance(out, Tensor) else out for out in results]
+        values = [out.value if isinstance(out, Tensor) else out for out in results]
         outputs = [out.symbol if isinstance(out, Tracer) else Var.of(out) for out in values]
         return Program([tracer.symbol for tracer in tracers], self.steps, outputs).pruned()
 
@@ -102,12 +96,10 @@ class Tracing(Interpreter):
             _refuse(f"a Tensor passed to {op.name} by keyword", "Pass it by position")
         if not any(isinstance(value, Tracer) for value in values):
             return op.compute(values, settings)
-        if op.is_built_in:
-            if op.name in _PRIMITIVES or isinstance(op.forward, np.ufunc):
-                return self.note(op, values, settings)
-            return op.forward(*values, **settings)
-        if isinstance(op.forward, np.ufunc) and op.forward not in IMPLEMENTATIONS:
+        if op.is_primitive:
             return self.note(op, values, settings)
+        if op.is_built_in:
+            return op.forward(*values, **settings)
         try:
             return op.compute(values, settings)
         except Exception:  # a user's op may do anything with its arrays; then it is one step
@@ -126,7 +118,7 @@ class Tracing(Interpreter):
         example = np.asarray(self.example_of(op, examples, settings))
         step = Var(example.shape, example.dtype, op, tuple(map(_argument, values)), settings)
         self.steps.append(step)
-        return np.True_ if step.kind == "holds" else Tracer(self, step, example)
+        return np.True_ if step.kind == "assertion" else Tracer(self, step, example)
 
     def example_of(self, op: Op, examples: Sequence[Value], settings: Settings) -> Value:
         return op.compute(examples, settings)
@@ -162,4 +154,4 @@ def _argument(value: Value) -> Any:
 
 @cache
 def _foreign_ufunc(ufunc: np.ufunc) -> Op:
-    return Op(ufunc.__name__, ufunc, [])
+    return UserOp(ufunc.__name__, ufunc, [])

@@ -1,16 +1,18 @@
-"""Reverse-mode automatic differentiation. Best read in this order:
+"""Reverse-mode automatic differentiation. All of it is in one file:
 
-tensor.py      an array that remembers where it came from
-op.py          an operation: computes its result and records a Node
-graph.py       the Node, and the user's line that made it
-backward.py    the walk from a result back to its inputs
+core.py         the Tensor, the graph, applying an op, and the walk back
 
-and then, as curiosity strikes:
+with the four ops of an MLP in ../ops/essentials.py. Then, as curiosity strikes:
 
-user_op.py     `define_op`: the same Op, guarded against code that writes to its arrays
-patches.py     keeping the gradients of `x[i]` cheap
-dispatch.py    how `a @ b` and `np.tanh(a)` find their ops
-mode.py        `no_grad`, and the hook through which tools watch ops run
-snapshot.py    keeping the forward pass's values safe from later writes
-transforms.py  `grad` and its relatives, over the containers of trees.py
+transforms.py   `grad` and its relatives, over the containers of trees.py
+graph.py        a graph's ancestors, and how a walk is itself recorded
+user_op.py      `define_op`: the same Op, guarded against code that writes to its arrays
+dispatch.py     how `a @ b` and `np.tanh(a)` find their ops
+conversions.py  `.data`, `.item()`, `+=`, pickling: the ways into and out of a Tensor
+ownership.py    keeping the forward pass's values safe from later writes
+patches.py      keeping the gradients of `x[i]` cheap
+sums.py         keeping long sums accurate
+mode.py         `no_grad`, and the hook through which tools watch ops run
+sites.py        finding the user's line
+objects.py      finding what a Python object holds
 """

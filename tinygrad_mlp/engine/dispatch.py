@@ -9,7 +9,8 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from operator import getitem
+from numbers import Real
+from operator import eq, getitem, ne
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -35,6 +36,10 @@ def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Fun
         return implementation
 
     return register
+
+
+def is_elementwise_ufunc(function: object) -> bool:
+    return isinstance(function, np.ufunc) and function.signature is None  # matmul has a signature
 
 
 def _unsupported(what: str) -> NotRecordableError:
@@ -63,8 +68,27 @@ def _name(function: Callable[..., Any]) -> str:
     return f"{module}.{function.__name__}" if module else function.__name__
 
 
+def opts_out(operand: object) -> bool:
+    """Whether `operand` asks, in NumPy's way, to answer for `array + operand` itself."""
+    return getattr(operand, "__array_ufunc__", True) is None
+
+
 def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, other: IMPLEMENTATIONS[function](self, other)
+    def operator(self: Any, other: Any) -> Any:
+        return NotImplemented if opts_out(other) else IMPLEMENTATIONS[function](self, other)
+
+    return operator
+
+
+def _equality(ufunc: np.ufunc, compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """With what is not numbers, such as None or pytest.approx, compare as an array would."""
+
+    def operator(self: Any, other: Any) -> Any:
+        if isinstance(other, Real | list | tuple | range) or hasattr(other, "__array__"):
+            return IMPLEMENTATIONS[ufunc](self, other)
+        return compare(np.asarray(getattr(self, "value", self)), other)
+
+    return operator
 
 
 def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,11 +148,10 @@ class NumpyLike:
     __rshift__ = _operator(np.right_shift)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
-    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __eq__, __ne__ = _equality(np.equal, eq), _equality(np.not_equal, ne)
     __hash__ = object.__hash__  # by identity, although == compares elements
     __neg__, __pos__ = _method(np.negative), _method(np.positive)
     __abs__, __invert__ = _method(np.absolute), _method(np.invert)
-    __getitem__ = _operator(getitem)
 
     sum, mean, prod = _method(np.sum), _method(np.mean), _method(np.prod)
     max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
@@ -146,6 +169,15 @@ class NumpyLike:
 
     def transpose(self, *axes: Any) -> Any:
         return _call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def __getitem__(self, key: Any) -> Any:
+        return IMPLEMENTATIONS[getitem](self, key)
+
+    def __contains__(self, element: Any) -> bool:
+        return bool(np.any(self == element))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __len__(self) -> int:
         if not self.shape:
@@ -180,6 +212,17 @@ def as_value(data: Any) -> Value:
             "op its other settings by keyword."
         )
     return array
+
+
+def as_float(x: Any, dtype: np.dtype[Any] | None = None) -> Value:
+    """`x` as an array or Tensor of floats: of `dtype`, if that is given."""
+    x = as_value(x)
+    held = x.dtype
+    if held.kind == "f" and (dtype is None or held == dtype):
+        return x
+    if held.kind not in "fbiuO":  # astype would parse text and drop imaginary parts
+        raise TypeError(f"Expected real numbers, not {held} values. Convert the data.")
+    return x.astype(np.float64 if dtype is None else dtype)
 
 
 def unmasked(data: Any) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from tinygrad_mlp.engine.core import Node, Op, Origin
     from tinygrad_mlp.engine.dispatch import Settings, Value
-    from tinygrad_mlp.engine.graph import Node
-    from tinygrad_mlp.engine.op import Op
+    from tinygrad_mlp.engine.sites import Site
 
 
 class Interpreter:
@@ -19,13 +19,19 @@ class Interpreter:
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
         return op.compute(values, settings)
 
-    def backward(
-        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
-    ) -> Value:
+    def backward(self, node: Node, position: int, grad: Value) -> Value:
         """What `node` sends to its input at `position`, before broadcasting is undone."""
-        return node.op.pull_back(position, grad, out, values, node.settings)
+        return node.op.pull_back(position, grad, node.out, node.values, node.settings)
 
 
+class Transform(NamedTuple):
+    """The outermost call of `grad` or a relative that is in progress."""
+
+    began: int  # a serial number
+    released: list[tuple[Origin, Site]]  # where plain values have been taken from the graph
+
+
+transform: ContextVar[Transform | None] = ContextVar("transform", default=None)
 recording: ContextVar[bool] = ContextVar("recording", default=True)
 in_rule: ContextVar[bool] = ContextVar("in_rule", default=False)  # a user's, being recorded
 interpreter: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)

@@ -1,7 +1,7 @@
 """Gradients that are zero almost everywhere, such as that of `x[i]` with respect to `x`.
 
-Making a full array of each would turn a loop over n rows into n * n work. So the walk lets them
-pile up, and has them assembled in one go when their Tensor's turn comes.
+Making a full array of each would turn a loop over n rows into n * n work. So adding them only
+piles them up, and the walk has the pile assembled in one go when its Node's turn comes.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from tinygrad_mlp.engine.dispatch import Value
 
 
 class Patch:
-    """A rule may return one of these in place of an array."""
+    """A rule may return one of these, with a `shape` and a `dtype`, in place of an array."""
+
+    __array_ufunc__ = None  # so that `array + patch` is ours to answer
 
     @staticmethod
     def assemble(patches: Sequence["Patch"]) -> Value:
@@ -20,15 +22,19 @@ class Patch:
     def dense(self) -> Value:
         return self.assemble([self])
 
+    def __add__(self, share: Value) -> "Patch":
+        return _Pile(self).__add__(share)
+
+    __radd__ = __add__
+
 
 class _Pile(Patch):
-    """Patches that wait to be assembled, and the sum of any ordinary gradients among them."""
+    """A running total: patches that wait to be assembled, and the sum of the other shares."""
 
-    def __init__(self) -> None:
-        self.patches: list[Patch] = []
-        self.rest: Value = None
+    def __init__(self, first: Patch) -> None:
+        self.patches, self.rest = [first], None
 
-    def add(self, share: Value) -> "_Pile":
+    def __add__(self, share: Value) -> Patch:
         if isinstance(share, Patch):
             self.patches.append(share)
         else:
@@ -40,10 +46,6 @@ class _Pile(Patch):
         return assembled if self.rest is None else self.rest + assembled
 
 
-def accumulate(total: Value, share: Value) -> Value:
-    """`total + share`, where either may be a Patch."""
-    if isinstance(total, _Pile):
-        return total.add(share)
-    if isinstance(total, Patch) or isinstance(share, Patch):
-        return _Pile().add(total).add(share)
-    return total + share
+def dense(gradient: Value) -> Value:
+    """A gradient as a full array."""
+    return gradient.dense() if isinstance(gradient, Patch) else gradient

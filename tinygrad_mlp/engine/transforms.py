@@ -6,17 +6,17 @@ an enclosing transform, or with respect to a model's weights) it is a Tensor, an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_mlp.engine.backward import walk
-from tinygrad_mlp.engine.dispatch import NumpyLike, Value, as_value
-from tinygrad_mlp.engine.graph import Node
-from tinygrad_mlp.engine.mode import recording
-from tinygrad_mlp.engine.tensor import Argument, Tensor, serials, wrap
+from tinygrad_mlp.engine.conversions import real_array, value_of
+from tinygrad_mlp.engine.core import Leaf, Node, Origin, Tensor, serials, walk, wrap
+from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Value, as_value
+from tinygrad_mlp.engine.graph import ancestors, connected, restricted, sources
+from tinygrad_mlp.engine.mode import Transform, recording, transform
+from tinygrad_mlp.engine.ownership import private_copy
 from tinygrad_mlp.engine.trees import Tree, leaves, leaves_like, map_leaves, rebuild
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -106,52 +106,98 @@ class _Tape:
     """One recorded call of a function of one tree."""
 
     def __init__(self, fn: Callable[[Tree], Tree], argument: Tree) -> None:
-        began = next(serials)
-        outer_recording, token = recording.get(), recording.set(True)
+        outer_recording, call = recording.get(), transform.get() or Transform(next(serials), [])
+        tokens = recording.set(True), transform.set(call)
         try:
-            self.argument = map_leaves(_fresh_input, argument)
-            self.result = map_leaves(_as_output, fn(self.argument))
+            self.argument, self.inputs = argument, [*map(_fresh_input, leaves(argument))]
+            began = next(serials)
+            # The function gets Tensors of its own, since it may assign to them.
+            result = fn(rebuild(argument, [wrap(x.value, x.origin) for x in self.inputs]))
+            self.result = map_leaves(_as_output, result)
         finally:
-            recording.reset(token)
-        self.inputs: list[Tensor] = leaves(self.argument)
+            recording.reset(tokens[0])
+            transform.reset(tokens[1])
         self.outputs: list[Tensor] = leaves(self.result)
-        self.recorded, strangers = _survey(self.inputs, self.outputs, began)
+        self.starts = {x.origin for x in self.inputs}
+
+        roots = [out.origin for out in self.outputs if out.origin.requires_grad]
+        behind = ancestors(roots, since=began)
+        self.recorded = [n for n in behind if isinstance(n, Node) and n.serial > began]
         # Other Tensors that need gradients may feed in. The walk must not stray toward them.
-        reaches_back = any(x._node for x in self.inputs)
-        self.between = (
-            _downstream(self.inputs, self.recorded) if strangers or reaches_back else None
-        )
+        outside = set(behind).difference(self.recorded, self.starts)
+        self.between = self._downstream() if outside else None
+        self._refuse_lost_gradients(behind, outside, call)
         # They are still being differentiated, unless they were an inner transform's arguments.
-        is_live = [not isinstance(t, Argument) or t._serial < began for t in strangers]
-        self.nested = outer_recording and (reaches_back or any(is_live))
+        is_live = [o.serial < began or getattr(o, "declared", False) for o in outside]
+        self.reaches_back = any(isinstance(start, Node) for start in self.starts)
+        self.nested = outer_recording and (self.reaches_back or any(is_live))
 
     def value(self) -> Tree:
         return self.result if self.nested else map_leaves(_release, self.result)
 
     def gradient(self) -> Tree:
-        if not isinstance(self.result, Tensor) or self.result._value.size != 1:
+        if not isinstance(self.result, Tensor) or self.result.value.size != 1:
             raise ValueError(
                 "A gradient needs a function that returns a single number, but this one returned "
                 f"{map_leaves(lambda out: f'shape {out.shape}', self.result)}. "
                 "Sum it, or use tg.jacobian."
             )
-        return rebuild(self.argument, self.pull({0: _unit(self.result._value, 0)}))
+        return rebuild(self.argument, self.pull({0: _unit(self.result.value, 0)}))
 
     def pull(self, seeds: dict[int, Value]) -> list[Value]:
         """The gradient of each input, given the gradients of some outputs."""
         nested = recording.get() and (self.nested or any(map(_is_live, seeds.values())))
-        roots: dict[Tensor, Value] = {}
+        roots: dict[Origin, Value] = {}
         for k, seed in seeds.items():
-            out = self.outputs[k]
-            seed = seed._value if isinstance(seed, Tensor) and not nested else seed
+            out, seed = self.outputs[k].origin, seed if nested else value_of(seed)
             roots[out] = roots[out] + seed if out in roots else seed
-        totals: dict[Tensor, Value] = dict.fromkeys(self.inputs)
-        operands = connected_operands if nested and self.nested else None
-        for tensor, total in walk(roots, self.between, operands):
-            if tensor in totals:
-                totals[tensor] = total
+        found: dict[Any, Value] = {}
+
+        def shares(node: Node, grad: Value) -> Iterable[tuple[Origin, Value]]:
+            if node in self.starts:  # what lies behind is the business of an outer transform
+                found[node] = grad
+                return ()
+            if nested and self.nested:
+                return connected(node, self.between).shares(grad)
+            return (node if self.between is None else restricted(node, self.between)).shares(grad)
+
+        is_plain = self.between is None and not self.reaches_back
+        found |= walk(roots) if is_plain else walk(roots, shares)
         finish = _as_output if nested else _release
-        return [finish(np.zeros(x.shape, x.dtype) if g is None else g) for x, g in totals.items()]
+        return [
+            finish(found[x.origin] if x.origin in found else np.zeros(x.shape, x.dtype))
+            for x in self.inputs
+        ]
+
+    def _downstream(self) -> set[Origin]:
+        """The inputs, and all that depends on them."""
+        found = set(self.starts)
+        for node in self.recorded:
+            if not found.isdisjoint(sources(node)):
+                found.add(node)
+        return found
+
+    def _refuse_lost_gradients(
+        self, behind: list[Origin], outside: set[Origin], call: Transform
+    ) -> None:
+        """Two ways in which a function depends on an argument, and yet its graph does not."""
+        # A lone Tensor may be both the argument and a constant, as in grad(lambda x: w * x)(w).
+        is_lone = isinstance(self.argument, Tensor) and not self.starts.isdisjoint(behind)
+        for given in leaves(self.argument) if outside and not is_lone else ():
+            if isinstance(given, Tensor) and given.is_declared and given.origin in outside:
+                raise NotRecordableError(
+                    "The function uses a weight directly, and not through the argument that stands "
+                    "for it, so that use would get no gradient. For a model's weights, call "
+                    "loss.backward() and read their .grad; if this is meant, pass weight.copy()."
+                )
+        if call.released and (unused := self.starts.difference(behind)):
+            for origin, site in call.released:
+                if not unused.isdisjoint(ancestors([origin], min(x.serial for x in unused))):
+                    raise NotRecordableError(
+                        f"An argument is used only as plain numbers, at {site}, so its gradient "
+                        "would be zero. Leave out the .item(), .numpy(), .tolist() or .data there; "
+                        "or, if it is meant to be a constant, call .detach() first."
+                    )
 
 
 def _fresh_input(leaf: Any) -> Tensor:
@@ -160,62 +206,23 @@ def _fresh_input(leaf: Any) -> Tensor:
             f"Transforms differentiate by arrays, not by a {type(leaf).__name__}. For a model's "
             "weights, call loss.backward() and read their .grad."
         )
-    # A new Tensor even for a Tensor: otherwise an inner gradient could not tell its own
+    # A new origin even for a Tensor: otherwise an inner gradient could not tell its own
     # argument from an outer variable that happens to be the same object.
-    return leaf.copy() if _is_live(leaf) else Argument(leaf, requires_grad=True)
+    if _is_live(leaf):
+        return leaf.copy()  # type: ignore[no-any-return]
+    return wrap(real_array(leaf, None, True), Leaf(next(serials), requires_grad=True))
 
 
 def _is_live(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+    return isinstance(value, Tensor) and value.origin.requires_grad
 
 
 def _as_output(leaf: Any) -> Tensor:
-    return leaf if isinstance(leaf, Tensor) else Tensor(leaf)
+    return leaf if isinstance(leaf, Tensor) else wrap(real_array(leaf, None, False))
 
 
 def _release(value: Value) -> Value:
-    value = value._value if isinstance(value, Tensor) else value
-    return value if isinstance(value, NumpyLike) else np.array(value)
-
-
-def _survey(
-    inputs: list[Tensor], outputs: list[Tensor], began: int
-) -> tuple[list[Tensor], list[Tensor]]:
-    """What `outputs` need besides `inputs`: results made since `began`, and any other Tensors."""
-    seen, recorded, strangers = set(inputs), [], []
-    unvisited = [out for out in outputs if out._requires_grad]
-    for tensor in unvisited:
-        if tensor not in seen:
-            seen.add(tensor)
-            if (node := tensor._node) is None or tensor._serial < began:
-                strangers.append(tensor)
-            else:
-                recorded.append(tensor)
-                unvisited += map(node.inputs.__getitem__, node.wanted)
-    return recorded, strangers
-
-
-def _downstream(inputs: list[Tensor], recorded: list[Tensor]) -> set[Tensor]:
-    """`inputs`, and those of `recorded` that depend on them."""
-    found = set(inputs)
-    for tensor in sorted(recorded, key=attrgetter("_serial")):
-        node = tensor._node
-        if node and not found.isdisjoint(map(node.inputs.__getitem__, node.wanted)):
-            found.add(tensor)
-    return found
-
-
-def connected_operands(tensor: Tensor, node: Node) -> tuple[Value, Sequence[Value]]:
-    """A node's output and inputs as Tensors, so that what its rules do to them is recorded."""
-    values = list(node.values)
-    for position in node.wanted:
-        values[position] = _holding(node.inputs[position], values[position])
-    return _holding(tensor, node.out), values
-
-
-def _holding(tensor: Tensor, value: Value) -> Tensor:
-    """`tensor`, or if its data has changed since, a stand-in with the recorded `value`."""
-    return tensor if tensor._value is value else wrap(value, tensor.copy()._node)
+    return private_copy(value_of(value))
 
 
 def _select(
@@ -259,7 +266,7 @@ def _by_rows(tape: _Tape) -> list[list[Value]]:
     """The Jacobian of each output by each input, from a backward walk per output element."""
     blocks = []
     for k, out in enumerate(tape.outputs):
-        rows = [tape.pull({k: _unit(out._value, element)}) for element in range(out.size)]
+        rows = [tape.pull({k: _unit(out.value, element)}) for element in range(out.size)]
         blocks.append(
             [_stacked([row[j] for row in rows], out, x) for j, x in enumerate(tape.inputs)]
         )
@@ -280,7 +287,7 @@ def _stacked(rows: list[Value], out: Tensor, x: Tensor) -> Value:
 def _is_tall(tape: _Tape) -> bool:
     """Whether going by columns takes fewer walks. A user's rule may not work on Tensors."""
     rows, columns = (sum(t.size for t in tensors) for tensors in (tape.outputs, tape.inputs))
-    return rows > 2 * columns + 4 and all(t._node and t._node.op.is_built_in for t in tape.recorded)
+    return rows > 2 * columns + 4 and all(node.op.is_built_in for node in tape.recorded)
 
 
 def _by_columns(tape: _Tape) -> list[list[Value]]:

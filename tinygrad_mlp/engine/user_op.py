@@ -9,11 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import HAS_SHAPE, NumpyLike, Settings, Value
-from tinygrad_mlp.engine.mode import in_rule, setting
-from tinygrad_mlp.engine.op import Op, Rule
-from tinygrad_mlp.engine.snapshot import snapshot
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Op, Rule, Tensor
+from tinygrad_mlp.engine.dispatch import (
+    HAS_SHAPE,
+    IMPLEMENTATIONS,
+    NotRecordableError,
+    NumpyLike,
+    Settings,
+    Value,
+    is_elementwise_ufunc,
+)
+from tinygrad_mlp.engine.mode import in_rule, recording, setting
+from tinygrad_mlp.engine.ownership import private_copy, snapshot
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.trees import map_leaves
 
 
@@ -38,16 +46,28 @@ def define_op(name: str, forward: Callable[..., Value], *rules: Rule | None) -> 
 
 
 class UserOp(Op):
-    def __call__(self, *inputs: Any, **settings: Any) -> Any:
-        return super().__call__(*inputs, **map_leaves(_frozen, settings))
+    def __init__(self, name: str, forward: Callable[..., Value], rules: Sequence[Rule | None]):
+        super().__init__(name, forward, rules)
+        self.is_elementwise = is_elementwise_ufunc(forward)
+        self.is_primitive = isinstance(forward, np.ufunc) and forward not in IMPLEMENTATIONS
+        self.site = Site.here()
+
+    def __call__(self, *args: Any, **settings: Any) -> Any:
+        for position, arg in list(enumerate(args))[len(self.rules) :]:
+            if isinstance(arg, Tensor) and arg.requires_grad and recording.get():
+                raise NotRecordableError(
+                    f"Argument {position + 1} of {self.name} needs a gradient, but the op has no "
+                    "rule for it. Give define_op a rule per argument, or None where none flows."
+                )
+        return super().__call__(*args, **map_leaves(_frozen, settings))
 
     def compute(self, values: Sequence[Value], settings: Settings) -> Value:
         out = super().compute([*map(_read_only, values)], settings)
         if isinstance(out, Tensor):
-            out._refuse_to_drop_gradient(
+            out.refuse_to_drop_gradient(
                 f"Using a Tensor from outside in the op {self.name}", "Pass it in by position"
             )
-            out = out._value
+            out = out.value
         if not isinstance(out, (*HAS_SHAPE, int, float, list)):
             raise TypeError(f"{self.name} must return one array, not {type(out).__name__}.")
         return out if isinstance(out, NumpyLike) else np.array(out)  # it may reuse its buffer
@@ -60,14 +80,26 @@ class UserOp(Op):
         with setting(in_rule, is_recorded):
             share = super().pull_back(position, grad, out, values, settings)
         if isinstance(share, Tensor) and not is_recorded:  # made with a Tensor from outside
-            share = share._value
-        return share.copy() if isinstance(share, np.ndarray) else share
+            share = share.value
+        if not isinstance(share, (*HAS_SHAPE, int, float)):
+            raise self._bad_rule(position, f"{type(share).__name__}, not an array")
+        share, shape = private_copy(share), values[position].shape
+        pairs = zip(shape[::-1], share.shape[::-1], strict=False)
+        if share.ndim < len(shape) or any(length not in (1, given) for length, given in pairs):
+            raise self._bad_rule(position, f"shape {share.shape} for an input of {shape}")
+        return share
+
+    def _bad_rule(self, position: int, result: str) -> ValueError:
+        return ValueError(
+            f"The rule for argument {position + 1} of {self.name} ({self.site}) returned {result}. "
+            "A rule returns the gradient of its input, in that input's shape or a broadcast of it."
+        )
 
 
 def _frozen(value: Any) -> Any:
     if isinstance(value, Tensor):
-        value._refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
-        value = value._value
+        value.refuse_to_drop_gradient("Passing a Tensor by keyword", "Pass it by position")
+        value = value.value
     return _read_only(snapshot(value))
 
 

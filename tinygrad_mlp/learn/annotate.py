@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -12,15 +12,16 @@ import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.trace import Tracer, Tracing
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Node, Op
 from tinygrad_mlp.engine.dispatch import Settings, Value
-from tinygrad_mlp.engine.graph import LIBRARY, Node, Site
 from tinygrad_mlp.engine.mode import no_grad
-from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.engine.sites import LIBRARY, Site
 from tinygrad_mlp.engine.transforms import value_and_grad
 from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.learn.arguments import Arguments
-from tinygrad_mlp.learn.arrays import plain
 from tinygrad_mlp.learn.names import identifier, is_chosen, reachable
+from tinygrad_mlp.ops.define import OPS
 
 _WELL_NAMED = (LIBRARY + "ops", LIBRARY + "nn")
 
@@ -124,26 +125,24 @@ class AnnotatedTracing(Tracing):
                 self._read_names(frame)
         return self._tracer(out.symbol, out.example) if isinstance(out, Tracer) else out
 
-    def backward(
-        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
-    ) -> Value:
+    def backward(self, node: Node, position: int, grad: Value) -> Value:
         if not self._in_forward:
             self._rule_site = node.site
             # Constants are traced too, so that `1 / n` and `w.T` stay formulas.
             grad = self._traced(grad)
-            is_ufunc = node.op.is_built_in and isinstance(node.op.forward, np.ufunc)
-            if is_ufunc or node.op is OPS["affine"]:
-                values = [self._traced(v) if isinstance(v, np.ndarray) else v for v in values]
-            if isinstance(out, Tracer):
-                self.notes.gradients.append((grad.symbol, out.symbol))
-        return super().backward(node, position, grad, out, values)
+            if node.op.is_built_in and isinstance(node.op.forward, np.ufunc):
+                values = [self._traced(v) if isinstance(v, np.ndarray) else v for v in node.values]
+                node = replace(node, values=values)
+            if isinstance(node.out, Tracer):
+                self.notes.gradients.append((grad.symbol, node.out.symbol))
+        return super().backward(node, position, grad)
 
     def branch(self, condition: Tracer) -> bool:
         """Decide an `if`, and note a check that later values decide it alike."""
         earlier = self._leader.decisions[len(self.decisions) :] if self._leader else []
         taken = earlier[0] if earlier else bool(condition.example)
         self.decisions.append(taken)
-        OPS["holds"](condition if taken else np.logical_not(condition))
+        OPS["assertion"](condition if taken else np.logical_not(condition))
         self.notes.branches.add(self.steps[-1])
         return taken
 
@@ -169,7 +168,7 @@ class AnnotatedTracing(Tracing):
     def _read_names(self, frame: FrameType) -> None:
         code = frame.f_code
         for name, value in frame.f_locals.items():
-            if not isinstance(tracer := plain(value), Tracer) or not is_chosen(name):
+            if not isinstance(tracer := value_of(value), Tracer) or not is_chosen(name):
                 continue
             if not code.co_filename.startswith(LIBRARY):
                 self.notes.names.setdefault(tracer.symbol, name)

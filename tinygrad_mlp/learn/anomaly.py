@@ -8,12 +8,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tinygrad_mlp.engine.backward import conform
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Node, Op, unbroadcast
 from tinygrad_mlp.engine.dispatch import Array, Settings, Value
-from tinygrad_mlp.engine.graph import LIBRARY, Node, Site
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.op import OPS, Op
-from tinygrad_mlp.learn.arrays import dense, plain
+from tinygrad_mlp.engine.patches import dense
+from tinygrad_mlp.engine.sites import LIBRARY, Site
+from tinygrad_mlp.ops.define import OPS
 
 _LOGARITHM = (
     "A logarithm needs a positive input. For np.log(softmax(z)) use tg.log_softmax(z) or "
@@ -76,7 +77,7 @@ class _Detector(Interpreter):
     def __init__(self, outer: Interpreter, allow_inf: bool) -> None:
         self.outer, self.allow_inf = outer, allow_inf
         # For each node that backward is about to reach through an np.where, that call's line.
-        self.branch_of: dict[Node, Site] = {}
+        self.branch_of: dict[int, Site] = {}
 
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
         with self._unwatched():
@@ -84,6 +85,8 @@ class _Detector(Interpreter):
         place = self._first_bad(out)
         if place is None:
             return out
+        if settings.get("average"):  # look at the rows, to name the one at fault
+            self.forward(op, values, settings | {"average": False})
         site = Site.here()
         if any(self._first_bad(value) is not None for value in values):
             remedy = _INHERITED
@@ -96,21 +99,21 @@ class _Detector(Interpreter):
         what = f"{op.name} gave {_element(out, place)} in the forward pass"
         raise _error(what, op, site, "forward", self._inputs(op, values, out, place), remedy)
 
-    def backward(
-        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
-    ) -> Value:
+    def backward(self, node: Node, position: int, grad: Value) -> Value:
         with self._unwatched():
-            share = self.outer.backward(node, position, grad, out, values)
-            spread = plain(dense(share))
-            summed = conform(spread, node, position)  # the sum or the cast may overflow too
+            share = self.outer.backward(node, position, grad)
+            spread = value_of(dense(share))
+            summed = unbroadcast(spread, value_of(node.values[position]))  # this may overflow too
         branch = self._branch_behind(node, position)
         if self._first_bad(summed) is None:
             return share
 
         bad = summed if self._first_bad(spread) is None else spread
-        place, grad = self._first_bad(bad) or (), np.asarray(plain(grad))
-        aligned = _is_elementwise(node.op) and np.shape(bad) == grad.shape
-        facts = self._inputs(node.op, node.values, bad, place if aligned else None)
+        place, grad = self._first_bad(bad) or (), np.asarray(value_of(grad))
+        aligned = node.op.is_elementwise and np.shape(bad) == grad.shape
+        facts = self._inputs(
+            node.op, [*map(value_of, node.values)], bad, place if aligned else None
+        )
         facts.append(f"the gradient from above {self._about(grad, bad, place, aligned)}")
         if self._first_bad(grad) is not None:
             remedy = f"The gradient from above was not finite already. {_OVERFLOW}"
@@ -132,11 +135,12 @@ class _Detector(Interpreter):
 
     def _branch_behind(self, node: Node, position: int) -> Site | None:
         """The np.where that `node` feeds, if any. The input at `position` feeds it too."""
-        branch, source = self.branch_of.get(node), node.inputs[position]._node
+        branch, source = self.branch_of.get(node.serial), node.inputs[position]
         if position == node.wanted[-1]:
-            self.branch_of.pop(node, None)  # or the block would keep every graph alive
-        if source and (passed_on := node.site if node.op is OPS["where"] else branch):
-            self.branch_of[source] = passed_on
+            self.branch_of.pop(node.serial, None)
+        passed_on = node.site if node.op is OPS["where"] else branch
+        if isinstance(source, Node) and passed_on:
+            self.branch_of[source.serial] = passed_on
         return branch
 
     def _first_bad(self, value: Value) -> tuple[int, ...] | None:
@@ -150,7 +154,7 @@ class _Detector(Interpreter):
     def _inputs(
         self, op: Op, values: Sequence[Value], result: Value, place: tuple[int, ...] | None
     ) -> list[str]:
-        aligned = place is not None and _is_elementwise(op)
+        aligned = place is not None and op.is_elementwise
         return [
             f"input {position + 1} {self._about(np.asarray(value), result, place or (), aligned)}"
             for position, value in enumerate(values)
@@ -165,10 +169,6 @@ class _Detector(Interpreter):
             return f"of shape {array.shape} holds {_element(array, bad)}"
         extent = f"runs from {array.min():.4g} to {array.max():.4g}" if array.size else "is empty"
         return f"of shape {array.shape} {extent}"
-
-
-def _is_elementwise(op: Op) -> bool:
-    return op is OPS["where"] or (isinstance(op.forward, np.ufunc) and not op.forward.signature)
 
 
 def _where_is_at_hand() -> bool:

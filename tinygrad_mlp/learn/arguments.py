@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.transforms import Argnums
 from tinygrad_mlp.engine.trees import Tree, leaves_with_paths, map_leaves, rebuild
-from tinygrad_mlp.learn.arrays import plain
 
 _MOST_BATCHES = 8  # each costs a trace or more, and a deep model has many arrays
 
@@ -38,7 +38,7 @@ class Arguments:
     def of(cls, args: tuple[Tree, ...], argnums: Argnums, floats_vary: bool) -> Arguments:
         """Whole numbers and strings are settings. So are Python floats, unless `floats_vary`."""
         chosen = {k % len(args) for k in np.atleast_1d(argnums)} if args else set()
-        found = [(path[0], plain(leaf)) for path, leaf in leaves_with_paths(args)]
+        found = [(path[0], value_of(leaf)) for path, leaf in leaves_with_paths(args)]
         # As an array, a Python float would turn float32 into float64. Then it stays a setting.
         dtypes = {leaf.dtype for _, leaf in found if isinstance(leaf, np.ndarray | np.generic)}
         floats_vary &= all(dtype.kind != "f" or dtype == np.float64 for dtype in dtypes)

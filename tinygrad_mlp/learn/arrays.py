@@ -5,23 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.engine.patches import Patch
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.dispatch import Array
 
 _MOST_NUMBERS = 6  # along each side of an array that is shown as numbers
 _MOST_CELLS = 24  # along each side of a heat map
 _SHADES = 20
-
-
-def dense(share: Value) -> Value:
-    """A rule's result as a full array, even if the rule returned a Patch."""
-    return share.dense() if isinstance(share, Patch) else share
-
-
-def plain(value: Value) -> Value:
-    """The array inside a Tensor; anything else as it is."""
-    return value._value if isinstance(value, Tensor) else value
 
 
 def rms(array: Array) -> float:

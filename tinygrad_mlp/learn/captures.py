@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.graph import LIBRARY
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.sites import LIBRARY
 from tinygrad_mlp.learn.annotate import AnnotatedTracing
 from tinygrad_mlp.learn.arguments import Arguments
-from tinygrad_mlp.learn.arrays import plain
 
 _MOST_NAMES = 4
 _NOT_THE_USERS = (LIBRARY, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -65,7 +65,7 @@ def _marks(fn: Callable[..., Any]) -> set[tuple[str, Hashable]]:
 
 
 def _mark(value: Any) -> Hashable:
-    if isinstance(array := plain(value), np.ndarray):
+    if isinstance(array := value_of(value), np.ndarray):
         return array.shape, array.dtype, zlib.crc32(array.tobytes())
     if isinstance(value, int | float | str | np.generic):
         return repr(value)

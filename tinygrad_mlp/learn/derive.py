@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
-from tinygrad_mlp.engine.graph import LIBRARY, Site
 from tinygrad_mlp.engine.mode import no_grad, recording
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.sites import LIBRARY, Site
 from tinygrad_mlp.engine.transforms import Argnums, value_and_grad
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.learn.annotate import AnnotatedTracing
 from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
-from tinygrad_mlp.learn.arrays import plain
 from tinygrad_mlp.learn.batch import Batch, find_batch
 from tinygrad_mlp.learn.captures import Captures
 from tinygrad_mlp.learn.source import Writer
@@ -137,7 +137,7 @@ def _eager(fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums) -> 
         except (TypeError, AttributeError, ValueError) as error:
             if type(error) is ValueError and not isinstance(error.__cause__, NotRecordableError):
                 raise
-        value = np.asarray(plain(fn(*with_arrays(np.copy))))  # a mistake of its own raises here
+        value = np.asarray(value_of(fn(*with_arrays(np.copy))))  # a mistake of its own raises here
         try:  # an ndarray's `x.dot(w)` cannot be recorded, but a Tensor's can
             return value, differentiated(*with_arrays(Tensor))[1]
         except Exception as error:
@@ -161,7 +161,7 @@ def _other_cases(
     def moved(leaf: Any) -> Any:
         if type(leaf) is float:
             return leaf + rng.uniform(0.05, 0.1)
-        array = np.asarray(plain(leaf))
+        array = np.asarray(value_of(leaf))
         if array.dtype.kind != "f":
             return leaf
         return array + rng.uniform(0.05, 0.1, array.shape).astype(array.dtype)

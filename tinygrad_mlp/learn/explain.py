@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.graph import user_frame
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.sites import user_frame
 from tinygrad_mlp.learn.arrays import brief, rms
 from tinygrad_mlp.learn.names import one_line
 from tinygrad_mlp.learn.page import page
@@ -28,7 +28,7 @@ class Walkthrough:
 
     def grad(self, tensor: Tensor) -> Array:
         """The gradient at any Tensor of the graph, a weight or an intermediate result."""
-        vertex = self._recording.by_identity.get(id(tensor))
+        vertex = self._recording.by_identity.get(id(getattr(tensor, "origin", None)))
         if vertex is None or vertex.grad is None:
             raise ValueError(
                 "No gradient reaches this: it needs none, or the loss was not computed from it. "
@@ -38,7 +38,7 @@ class Walkthrough:
 
     def gradient_sizes(self) -> dict[str, float]:
         """The root mean square of the gradient of each layer's weights, from first to last."""
-        return {v.name: rms(self.grad(v.origin)) for v in layers_of(self._recording)}
+        return {v.name: rms(np.asarray(v.grad)) for v in layers_of(self._recording)}
 
     def to_html(self) -> str:
         """One page that needs no network."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.engine.op import Op
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.learn.sizes import ARANGE, EYE, SCALAR, Varying
 from tinygrad_mlp.ops.indexing import Slot
 
@@ -81,9 +81,6 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     match step.kind:
         case "negative":
             return _negated(step.args[0], args[0])
-        case "affine":
-            product = _binary(*_OPERATORS["matmul"], args[0], args[1])
-            return _binary(*_OPERATORS["add"], product, args[2])
         case "power":
             return Code(f"{subject}**{args[1].at_least(Binding.SIGN)}", Binding.POWER)
         case "index":

@@ -9,10 +9,9 @@ import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.trace import Tracer, Tracing
-from tinygrad_mlp.engine.backward import conform
+from tinygrad_mlp.engine.core import Op, unbroadcast
 from tinygrad_mlp.engine.dispatch import Settings, Value
-from tinygrad_mlp.engine.op import Op
-from tinygrad_mlp.learn.arrays import dense
+from tinygrad_mlp.engine.patches import dense
 from tinygrad_mlp.learn.expressions import Code, express
 from tinygrad_mlp.learn.listing import Listing
 from tinygrad_mlp.learn.names import Namer, one_line
@@ -67,7 +66,7 @@ def backward_formula(share: Share) -> Formula:
         named=(),
         name_for=lambda var: target if var is result and share.order == 1 else namer.fresh("part"),
     )
-    lines = [line.text for line in listing.lines if line.step.kind != "holds"]
+    lines = [line.text for line in listing.lines if line.step.kind != "assertion"]
     if listing.names.get(result) != target:
         lines.append(assignment + listing.code(result).text)
     used = {result, *(source for step in program.steps for source in step.sources)}
@@ -94,7 +93,7 @@ def _traced_rule(share: Share, positions: list[int]) -> Program:
         for position, tracer in zip(positions, traced, strict=True):
             values[position] = tracer
         returned = node.op.pull_back(share.position, grad, out, values, node.settings)
-        return [conform(dense(returned), node, share.position)]
+        return [unbroadcast(dense(returned), node.values[share.position])]
 
     examples = [share.consumer.grad, node.out, *(node.values[k] for k in positions)]
     return _WholeOps().run(rule, list(map(np.asarray, examples)))

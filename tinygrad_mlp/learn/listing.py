@@ -14,7 +14,7 @@ _LONGEST_EXPRESSION = 84
 
 class Line(NamedTuple):
     step: Var
-    text: str  # for a "holds" step, the condition under which the check fails
+    text: str  # for a "assertion" step, the condition under which the check fails
 
 
 class Listing:
@@ -36,7 +36,7 @@ class Listing:
         self._inlined: dict[Var, Code] = {}
         uses = Counter([*(v for step in program.steps for v in step.sources), *program.outputs])
         for step in program.steps:
-            if step.kind == "holds":
+            if step.kind == "assertion":
                 self._check(step)
             elif step.kind == "scatter_add":
                 self._scatter(step)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.backward import conform, walk
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Leaf, Node, Tensor, unbroadcast, walk
 from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.engine.graph import Node
+from tinygrad_mlp.engine.graph import ancestors
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.tensor import Tensor
-from tinygrad_mlp.learn.arrays import dense, plain
+from tinygrad_mlp.engine.patches import dense
 from tinygrad_mlp.learn.names import Namer, assignments, one_line, reachable
 
 MOST_EDGES = 2000  # arrays passed to ops; a Dense layer with its activation takes five
@@ -30,7 +30,7 @@ class GraphTooLargeError(ValueError):
 class Vertex:
     """An array in the graph: a weight, a constant, or the result of an op."""
 
-    origin: Any  # the Tensor or array, as ops were given it
+    origin: Any  # a Tensor's origin, or the array that ops were given
     value: Array
     node: Node | None = None
     inputs: dict[int, Vertex] = field(default_factory=dict)  # by position; numbers are left out
@@ -70,22 +70,21 @@ class Recording(Interpreter):
         self.vertices: list[Vertex] = []
         self.shares: list[Share] = []
         self._by_node: dict[Node, Vertex] = {}
-        for tensor in _results_behind(root):
-            self._add_result(tensor)
-        self._vertex(root, root._value)
+        for node in _results_behind(root):
+            self._add_result(node)
+        self._vertex(root.origin, root.value)
         self._name(variables)
 
         self._outer = interpreter.get() or Interpreter()
         with setting(interpreter, self):
-            for tensor, grad in walk({root: np.ones(root.shape, root.dtype)}):
-                self.by_identity[id(tensor)].grad = np.asarray(grad)
+            for leaf, grad in walk({root.origin: np.ones(root.shape, root.dtype)}).items():
+                self.by_identity[id(leaf)].grad = np.asarray(grad)
 
-    def backward(
-        self, node: Node, position: int, grad: Value, out: Value, values: Sequence[Value]
-    ) -> Value:
-        result = self._outer.backward(node, position, grad, out, values)
-        returned = plain(dense(result))
-        amount = np.asarray(conform(returned, node, position))
+    def backward(self, node: Node, position: int, grad: Value) -> Value:
+        self._by_node[node].grad = np.asarray(grad)
+        result = self._outer.backward(node, position, grad)
+        returned = value_of(dense(result))
+        amount = np.asarray(unbroadcast(returned, node.values[position]))
         consumer = self._by_node[node]
         earlier = consumer.inputs[position].shares
         total = np.asarray(earlier[-1].total + amount) if earlier else amount
@@ -94,15 +93,13 @@ class Recording(Interpreter):
         self.shares.append(share)
         return result
 
-    def _add_result(self, tensor: Tensor) -> None:
-        node = tensor._node
-        assert node is not None
+    def _add_result(self, node: Node) -> None:
         inputs = {
             position: self._vertex(given, value)
             for position, (given, value) in enumerate(zip(node.inputs, node.values, strict=True))
-            if isinstance(given, Tensor) or isinstance(value, np.ndarray)
+            if isinstance(given, Leaf | Node) or isinstance(value, np.ndarray)
         }
-        vertex = self._by_node[node] = self._vertex(tensor, node.out)
+        vertex = self._by_node[node] = self._vertex(node, node.out)
         vertex.node, vertex.inputs = node, inputs
 
     def _vertex(self, origin: Any, value: Value) -> Vertex:
@@ -113,16 +110,19 @@ class Recording(Interpreter):
 
     def _name(self, variables: Mapping[str, Any]) -> None:
         """Prefer a Tensor's own name, then the variable it was assigned to, then any it is in."""
-        held_in = {id(value): name for name, value in reversed(list(reachable(variables)))}
+        held_in = {
+            id(value.origin if isinstance(value, Tensor) else value): name
+            for name, value in reversed(list(reachable(variables)))
+        }
         assigned = cache(assignments)
         # One call can run many ops, as `model(x)` does. Only the last result is the variable's.
         nodes = [vertex.node for vertex in self.vertices if vertex.node]
-        passed_on = {a for a, b in pairwise(nodes) if (a.code, a.offset) == (b.code, b.offset)}
+        passed_on = {a for a, b in pairwise(nodes) if a.caller == b.caller}
         namer = Namer()
         for vertex in self.vertices:
-            name = vertex.origin.name if isinstance(vertex.origin, Tensor) else None
+            name = vertex.origin.name if isinstance(vertex.origin, Leaf | Node) else None
             if not name and vertex.node and vertex.node not in passed_on:
-                name = assigned(vertex.node.code).get(vertex.node.offset)
+                name = assigned(vertex.node.caller[0]).get(vertex.node.caller[1])
             if name := name or held_in.get(id(vertex.origin)):
                 vertex.name = namer.fresh(one_line(str(name)))
         counts: Counter[str] = Counter()
@@ -148,21 +148,13 @@ def _role(node: Node, position: int) -> str:
     return parameter if len(parameter) > 1 else "constant"
 
 
-def _results_behind(root: Tensor) -> list[Tensor]:
+def _results_behind(root: Tensor) -> list[Node]:
     """The results of ops that `root` depends on, oldest first."""
-    results: set[Tensor] = set()
-    unvisited, edges = [root], 0
-    while unvisited:
-        tensor = unvisited.pop()
-        if tensor._node is None or tensor in results:
-            continue
-        results.add(tensor)
-        edges += sum(not isinstance(given, int | float) for given in tensor._node.inputs)
-        if edges > MOST_EDGES:
-            raise GraphTooLargeError(
-                f"This graph has more than {MOST_EDGES:,} edges (arrays passed to ops), which is "
-                "too many to step through. Explain fewer layers or time steps, or cut the graph "
-                "with .detach()."
-            )
-        unvisited += [tensor._node.inputs[position] for position in tensor._node.wanted]
-    return sorted(results, key=lambda tensor: tensor._serial)
+    nodes = [origin for origin in ancestors([root.origin]) if isinstance(origin, Node)]
+    if sum(not isinstance(given, int | float) for n in nodes for given in n.inputs) > MOST_EDGES:
+        raise GraphTooLargeError(
+            f"This graph has more than {MOST_EDGES:,} edges (arrays passed to ops), which is "
+            "too many to step through. Explain fewer layers or time steps, or cut the graph "
+            "with .detach()."
+        )
+    return nodes

@@ -13,8 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var, fingerprint
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.ops.define import OPS
 
 # The general program has its shapes at this batch size. It is so unlike a layer's width that
 # lengths which are equal here are equal at every size, and the Simplifier can trust them.

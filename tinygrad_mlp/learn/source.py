@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.engine.op import OPS, Op
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.trees import Tree, leaves
 from tinygrad_mlp.learn.annotate import AnnotatedTracing
 from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
-from tinygrad_mlp.learn.arrays import plain
 from tinygrad_mlp.learn.batch import Batch
 from tinygrad_mlp.learn.expressions import Code, express, literal, numpy_name
 from tinygrad_mlp.learn.listing import Line, Listing
@@ -23,6 +23,7 @@ from tinygrad_mlp.learn.names import Namer, identifier, one_line
 from tinygrad_mlp.learn.naming import Naming
 from tinygrad_mlp.learn.sizes import Generalization
 from tinygrad_mlp.learn.tidy import Tidier
+from tinygrad_mlp.ops.define import OPS
 
 MOST_CAPTURED = 10_000  # elements of one array that the function captures
 _WIDTH = 100
@@ -211,7 +212,7 @@ class Writer:
         yield f"return {listing.code(value).text}, {result}"
 
     def _statement(self, line: Line) -> list[str]:
-        if line.step.kind != "holds":
+        if line.step.kind != "assertion":
             return [line.text]
         site = self.notes.sites[line.step]
         if line.step in self.notes.branches:
@@ -278,7 +279,7 @@ def _raise_if(condition: str, message: str) -> list[str]:
 
 
 def _equal(value: Any, array: Any) -> bool:
-    return isinstance(plain(value), np.ndarray) and np.array_equal(plain(value), array)
+    return isinstance(value_of(value), np.ndarray) and np.array_equal(value_of(value), array)
 
 
 def _display(tree: Tree, codes: Iterator[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.graph import Site
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.learn.formulas import Formula, backward_formula, forward_formula
 from tinygrad_mlp.learn.recording import Recording, Share, Vertex
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Tensor
 
 
 class SavedConfig(Protocol):

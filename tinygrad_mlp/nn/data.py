@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, unmasked
-from tinygrad_mlp.engine.tensor import Tensor
-from tinygrad_mlp.ops.activations import as_float
-from tinygrad_mlp.ops.logic import holds
+from tinygrad_mlp.engine.core import Tensor
+from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, as_float, unmasked
+from tinygrad_mlp.ops.logic import assertion
 
 _BLOCK_ELEMENTS = 1 << 17
 
@@ -24,7 +23,7 @@ def blocks(table: Any) -> Iterator[slice]:
 def as_numbers(data: Any, name: str) -> Array:
     """`data` as a numeric array with one row per sample. An array is not copied."""
     try:
-        array = np.asarray(data._value if isinstance(data, Tensor) else unmasked(data))
+        array = np.asarray(data.value if isinstance(data, Tensor) else unmasked(data))
         if array.dtype.kind == "O":
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -98,7 +97,7 @@ def _fits(integers: Value, bits: int) -> bool:
         return True
     size = integers if integers.dtype.kind == "u" else np.maximum(integers, -integers)
     lowest_one = size & -size
-    return bool(holds(np.all((integers == 0) | (size >> bits < lowest_one))))
+    return bool(assertion(np.all((integers == 0) | (size >> bits < lowest_one))))
 
 
 def require_aligned(**tables: Any) -> None:

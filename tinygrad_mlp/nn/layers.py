@@ -7,14 +7,14 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.dispatch import Value
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Tensor
+from tinygrad_mlp.engine.dispatch import Value, as_float
 from tinygrad_mlp.nn.config import SavedConfig, rebuildable
 from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.schema import Schema
-from tinygrad_mlp.ops.activations import ACTIVATIONS, as_float, gelu, leaky_relu, relu, silu
-from tinygrad_mlp.ops.products import affine, matmul
+from tinygrad_mlp.ops.activations import ACTIVATIONS, gelu, leaky_relu, relu, silu
+from tinygrad_mlp.ops.essentials import add, matmul
 from tinygrad_mlp.ops.softmax import softmax
 
 Activation: TypeAlias = str | Callable[[Any], Any] | None
@@ -52,7 +52,9 @@ class Dense(Module):
 
     def forward(self, x: Any) -> Any:
         x = _input_for(self.weight, x, self)
-        z = matmul(x, self.weight) if self.bias is None else affine(x, self.weight, self.bias)
+        z = matmul(x, self.weight)
+        if self.bias is not None:
+            z = add(z, self.bias)
         return z if self.activation is None else self.activation(z)
 
     def _ends_in_softmax(self) -> bool:
@@ -134,8 +136,8 @@ class Dropout(Module):
         x = as_float(x)
         # The mask is a hash of a counter, in plain array arithmetic, so that every back end
         # draws the same one and no random generator has to be compiled.
-        counter = self.counter._value
-        self.counter._replace(counter + 1)
+        counter = self.counter.value
+        self.counter.hold(counter + 1)
         width = x.shape[-1] if x.size and x.ndim else 1
         rows = np.arange(0, x.size, width, dtype=np.uint32)[:, None] * _SPACING
         columns = np.arange(width, dtype=np.uint32) * _SPACING
@@ -297,8 +299,8 @@ def function_name(function: Any) -> str:
 
 def _input_for(weight: Tensor, x: Any, layer: Module) -> Value:
     """`x` checked against the layer's width. Data takes the weights' dtype; a Tensor is kept."""
-    held = weight._value
-    given = x._value if isinstance(x, Tensor) else None
+    held = weight.value
+    given = x.value if isinstance(x, Tensor) else None
     if given is None or given.dtype.kind != "f":
         x = given = as_float(x, held.dtype)
     if not given.shape or given.shape[-1] != len(held):

@@ -8,22 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Value, as_value
-from tinygrad_mlp.engine.mode import interpreter
-from tinygrad_mlp.engine.op import Op
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Op, Tensor
+from tinygrad_mlp.engine.dispatch import Value, as_float, as_value
 from tinygrad_mlp.nn.data import as_exact_floats, require_aligned
-from tinygrad_mlp.ops.activations import as_float, sigmoid_op, softplus
-from tinygrad_mlp.ops.logic import holds
+from tinygrad_mlp.ops.activations import sigmoid_op, softplus
+from tinygrad_mlp.ops.essentials import cross_entropy
+from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.ops.reductions import mean
-from tinygrad_mlp.ops.softmax import (
-    by_columns,
-    class_mask,
-    cross_entropy,
-    expected,
-    log_softmax,
-    softmax_op,
-)
+from tinygrad_mlp.ops.softmax import by_columns, class_mask, expected, log_softmax, softmax_op
 
 _SUM_TOLERANCE = 1e-3  # probabilities rounded to a few decimals are still probabilities
 
@@ -61,7 +53,7 @@ def softmax_cross_entropy(
     elif class_weight is not None:  # the op wants rows that sum to one
         mass = targets.sum(axis=-1)
         losses = mass * cross_entropy(logits, targets / _nonzero(mass)[..., None])
-    elif reduction == "mean" and sample_weight is None and _can_average_at_once(targets):
+    elif reduction == "mean" and sample_weight is None and targets.size:
         return cross_entropy(logits, targets, average=True)
     else:
         losses = cross_entropy(logits, targets)
@@ -83,7 +75,7 @@ def sigmoid_cross_entropy(
     """
     _refuse_probabilities(logits, sigmoid_op)
     logits, given = _paired(logits, labels, sample_weight)
-    if not holds(np.all((given >= 0) & (given <= 1))):
+    if not assertion(np.all((given >= 0) & (given <= 1))):
         label = next(label for label in given.ravel().tolist() if not 0 <= label <= 1)
         raise ValueError(f"Label {label} is outside 0 to 1. Write no as 0 and yes as 1.")
     yes = _smoothed(given, label_smoothing, 2)
@@ -150,16 +142,16 @@ def _weights(weights: Any, name: str, shapes: list[tuple[int, ...]]) -> Value:
     weights = as_float(weights)
     if weights.shape not in shapes:
         raise ValueError(f"{name} must have shape {shapes[0]}, not {weights.shape}.")
-    if not holds(np.all((weights >= 0) & np.isfinite(weights))):
+    if not assertion(np.all((weights >= 0) & np.isfinite(weights))):
         raise ValueError(f"{name} must be finite and not negative.")
     return weights
 
 
 def _refuse_probabilities(logits: Any, squashing: Op) -> None:
-    if isinstance(logits, Tensor) and logits._node and logits._node.op is squashing:
+    if isinstance(logits, Tensor) and not logits.is_leaf and logits.origin.op is squashing:
         raise ValueError(
             f"{squashing.name}_cross_entropy takes logits and applies {squashing.name} itself, "
-            f"but it was given the output of {squashing.name} ({logits._node.site}). Remove that."
+            f"but it was given the output of {squashing.name} ({logits.origin.site}). Remove that."
         )
 
 
@@ -176,17 +168,12 @@ def _class_targets(logits: Value, labels: Value) -> Value:
         return by_columns(class_mask(numbers, shape[-1])).astype(logits.dtype)
     rows = as_float(labels, logits.dtype)
     sums = rows.sum(axis=-1, keepdims=True)
-    if not holds(np.all((rows >= 0) & (abs(sums - 1) <= _SUM_TOLERANCE))):
+    if not assertion(np.all((rows >= 0) & (abs(sums - 1) <= _SUM_TOLERANCE))):
         raise ValueError(
             "Labels shaped like the logits must be probabilities: not negative, with each row "
             "summing to 1. For independent yes-or-no answers, use sigmoid_cross_entropy."
         )
     return rows if isinstance(rows, Tensor) and rows.requires_grad else rows / sums
-
-
-def _can_average_at_once(targets: Value) -> bool:
-    """Not an empty batch, which is an error; nor under `detect_anomaly`, which names the row."""
-    return targets.size > 0 and interpreter.get() is None
 
 
 def _smoothed(targets: Value, smoothing: float, classes: int) -> Value:

@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import recording
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.engine.trees import leaves_with_paths
 from tinygrad_mlp.nn.data import as_numbers, require_finite
 from tinygrad_mlp.nn.schema import Schema
@@ -97,11 +97,11 @@ class Module:
                 f"The state does not fit this model: it lacks {sorted(weights - state.keys())} "
                 f"and has no use for {sorted(state.keys() - weights)}."
             )
-        values = [w._like_self(state[name], f"data {name!r}") for name, w in weights.items()]
+        values = [w.conforming(state[name], f"data {name!r}") for name, w in weights.items()]
 
         def fill_in() -> None:
             for weight, value in zip(weights.values(), values, strict=True):
-                weight._replace(value)
+                weight.hold(value)
 
         run_to_the_end(fill_in)
 
@@ -164,14 +164,14 @@ class Module:
     def _predict(self, x: Any, finish: Callable[[Array], Array]) -> Array:
         """Run in evaluation mode, a chunk of rows at a time, and record no graph."""
         if isinstance(x, Tensor):
-            x._refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
+            x.refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
         x = as_numbers(self.data_schema.match_x(x), "x")
 
         def chunk(start: int) -> Array:
             rows = x if x.ndim == 1 else x[start : start + _CHUNK_ROWS]
             require_finite(rows, "x", start)
             outputs = self(rows)
-            return finish(outputs._value if isinstance(outputs, Tensor) else outputs)
+            return finish(outputs.value if isinstance(outputs, Tensor) else outputs)
 
         was_recording, was_predicting = recording.set(False), _predicting.set(True)
         try:
@@ -242,7 +242,7 @@ _HOLDERS = (Module, Tensor, dict, list, tuple, deque, SimpleNamespace)
 
 def _is_state(tensor: Tensor) -> bool:
     """Not so for the result of an op, such as an activation that `forward` has kept."""
-    return getattr(tensor, "_declared", False)
+    return tensor.is_declared
 
 
 def _entries(part: Any) -> Any:

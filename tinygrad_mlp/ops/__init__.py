@@ -1,13 +1,13 @@
 """The ops by family, each derivative beside its forward function.
 
-Importing a family registers it with NumPy's dispatch. The four ops of an MLP are `matmul`
-(products.py), `add` and `tanh` (elementwise.py), and `cross_entropy` (softmax.py).
+Importing a family registers it with NumPy's dispatch. Begin with essentials.py.
 """
 
 from tinygrad_mlp.ops import (
     activations,
     einsum,
     elementwise,
+    essentials,
     indexing,
     logic,
     products,
@@ -20,6 +20,7 @@ __all__ = [
     "activations",
     "einsum",
     "elementwise",
+    "essentials",
     "indexing",
     "logic",
     "products",

@@ -1,25 +1,15 @@
 """Activation functions. None of them overflows, however large its input."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Value, as_value
-from tinygrad_mlp.ops import elementwise
+from tinygrad_mlp.engine.dispatch import Value, as_float
+from tinygrad_mlp.ops import essentials
 from tinygrad_mlp.ops.define import op, ufunc_op
 from tinygrad_mlp.ops.normal import FAR, normal_cdf, normal_density
-
-
-def as_float(x: Any, dtype: np.dtype[Any] | None = None) -> Value:
-    """`x` as an array or Tensor of floats: of `dtype`, if that is given."""
-    x = as_value(x)
-    held = x.dtype
-    if held.kind == "f" and (dtype is None or held == dtype):
-        return x
-    if held.kind not in "fbiuO":  # astype would parse text and drop imaginary parts
-        raise TypeError(f"Expected real numbers, not {held} values. Convert the data.")
-    return x.astype(np.float64 if dtype is None else dtype)
 
 
 def _sigmoid(x: Value) -> Value:
@@ -38,20 +28,23 @@ def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
     return grad * gate * (1 + _finite(x) * (1 - gate))
 
 
-relu_op = op("relu", lambda x: np.maximum(x, 0), lambda grad, out, x: np.where(out > 0, grad, 0))
-leaky_relu_op = op(
+_activation = partial(op, elementwise=True)
+relu_op = _activation(
+    "relu", lambda x: np.maximum(x, 0), lambda grad, out, x: np.where(out > 0, grad, 0)
+)
+leaky_relu_op = _activation(
     "leaky_relu",
     lambda x, slope: np.where(x > 0, x, slope * x),
     lambda grad, out, x, slope: np.where(x > 0, grad, slope * grad),
 )
-sigmoid_op = op("sigmoid", _sigmoid, lambda grad, out, x: grad * out * (1 - out))
-softplus_op = op(
+sigmoid_op = _activation("sigmoid", _sigmoid, lambda grad, out, x: grad * out * (1 - out))
+softplus_op = _activation(
     "softplus",
     lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
     lambda grad, out, x: grad * sigmoid_op(x),
 )
-silu_op = op("silu", lambda x: np.where(x < 0, _finite(x), x) * _sigmoid(x), _silu_rule)
-gelu_op = op(
+silu_op = _activation("silu", lambda x: np.where(x < 0, _finite(x), x) * _sigmoid(x), _silu_rule)
+gelu_op = _activation(
     "gelu",
     lambda x: np.maximum(x, -FAR) * normal_cdf(x),
     lambda grad, out, x: grad * (normal_cdf(x) + _finite(x) * normal_density(x)),
@@ -65,7 +58,7 @@ logaddexp = ufunc_op(
 
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent, the same as `np.tanh`."""
-    return elementwise.tanh(x)
+    return essentials.tanh(x)
 
 
 def relu(x: Any) -> Any:

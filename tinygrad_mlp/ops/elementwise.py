@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, implements
 from tinygrad_mlp.ops.define import op, ufunc_op
 
-add = ufunc_op(np.add, lambda grad, out, x, y: grad, lambda grad, out, x, y: grad)
 subtract = ufunc_op(np.subtract, lambda grad, out, x, y: grad, lambda grad, out, x, y: -grad)
 multiply = ufunc_op(np.multiply, lambda grad, out, x, y: grad * y, lambda grad, out, x, y: grad * x)
 divide = ufunc_op(
@@ -27,7 +26,6 @@ square = ufunc_op(np.square, lambda grad, out, x: grad * 2 * x)
 sqrt = ufunc_op(np.sqrt, lambda grad, out, x: grad / (2 * out))
 reciprocal = ufunc_op(np.reciprocal, lambda grad, out, x: -grad * out * out)
 
-tanh = ufunc_op(np.tanh, lambda grad, out, x: grad * (1 - out * out))
 exp = ufunc_op(np.exp, lambda grad, out, x: grad * out)
 expm1 = ufunc_op(np.expm1, lambda grad, out, x: grad * np.exp(x))
 log = ufunc_op(np.log, lambda grad, out, x: grad / x)
@@ -79,10 +77,18 @@ where = op(
     None,
     lambda grad, out, condition, x, y: np.where(condition, grad, 0),
     lambda grad, out, condition, x, y: np.where(condition, 0, grad),
+    elementwise=True,
+    primitive=True,
 )
 
-copy = op("copy", np.array, lambda grad, out, x: grad)
-cast = op("astype", lambda x, dtype: x.astype(dtype), lambda grad, out, x, dtype: grad)
+copy = op("copy", np.array, lambda grad, out, x: grad, elementwise=True, primitive=True)
+cast = op(
+    "astype",
+    lambda x, dtype: x.astype(dtype),
+    lambda grad, out, x, dtype: grad,
+    elementwise=True,
+    primitive=True,
+)
 
 implements(np.fabs)(absolute)
 

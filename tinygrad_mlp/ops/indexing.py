@@ -13,9 +13,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
-from tinygrad_mlp.engine.op import Op, built_in
 from tinygrad_mlp.engine.patches import Patch
-from tinygrad_mlp.ops.define import JoiningOp
+from tinygrad_mlp.ops.define import JoiningOp, op
 from tinygrad_mlp.ops.shapes import along
 
 
@@ -42,6 +41,10 @@ class _Picked(Patch):
     arrays: Sequence[Value]
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.grad.dtype  # type: ignore[no-any-return]
+
     @staticmethod
     def assemble(patches: Sequence[Any]) -> Value:
         grads = [patch.grad for patch in patches]
@@ -51,14 +54,13 @@ class _Picked(Patch):
         return scatter_add(*grads, *arrays, keys=keys, edges=edges, shape=patches[0].shape)
 
 
-index = built_in(
-    Op(
-        "index",
-        lambda x, *arrays, key: x[fill(key, iter(arrays)) if arrays else key],
-        [lambda grad, out, x, *arrays, key: _Picked(grad, key, arrays, x.shape)],
-    )
+index = op(
+    "index",
+    lambda x, *arrays, key: x[fill(key, iter(arrays)) if arrays else key],
+    lambda grad, out, x, *arrays, key: _Picked(grad, key, arrays, x.shape),
+    primitive=True,
+    picks_elements=True,
 )
-index.reads_first_input = False
 
 
 def _scatter_add(
@@ -74,14 +76,12 @@ def _scatter_add(
     return total
 
 
-scatter_add = built_in(
-    JoiningOp(
-        "scatter_add",
-        _scatter_add,
-        lambda k, grad, inputs, keys, edges, shape: index(
-            grad, *inputs[edges[k] : edges[k + 1]], key=keys[k]
-        ),
-    )
+scatter_add = JoiningOp(
+    "scatter_add",
+    _scatter_add,
+    lambda k, grad, inputs, keys, edges, shape: index(
+        grad, *inputs[edges[k] : edges[k + 1]], key=keys[k]
+    ),
 )
 
 

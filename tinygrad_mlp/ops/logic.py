@@ -19,13 +19,13 @@ for _ufunc in (
 ):
     ufunc_op(_ufunc)
 
-# `if not holds(condition): raise ...` is a check on values that survives compilation: a traced
+# `if not assertion(condition): raise ...` is a check on values that survives compilation: a traced
 # program tests the condition at every step, where a plain `if` would have no value to look at.
-holds = op("holds", np.bool_, None)
+assertion = op("assertion", np.bool_, None, primitive=True)
 
 
 def _along_axis(function: Callable[..., Any]) -> None:
-    along = op(function.__name__, function, None)
+    along = op(function.__name__, function, None, primitive=True)
 
     @implements(function)
     def implementation(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:

@@ -55,4 +55,6 @@ def _normal_cdf(x: Value) -> Value:
     return np.where(x < 0, tail, 1 - tail)
 
 
-normal_cdf = op("normal_cdf", _normal_cdf, lambda grad, out, x: grad * normal_density(x))
+normal_cdf = op(
+    "normal_cdf", _normal_cdf, lambda grad, out, x: grad * normal_density(x), elementwise=True
+)

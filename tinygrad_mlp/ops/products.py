@@ -1,4 +1,4 @@
-"""The matrix product, and the products that are matrix products in disguise."""
+"""The products that are matrix products in disguise."""
 
 import math
 from typing import Any
@@ -7,45 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import Value, as_value, implements
-from tinygrad_mlp.ops.define import op, ufunc_op
-
-
-def _matmul_left_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
-    if y.ndim == 1:
-        return grad[..., None] * y
-    if x.ndim == 1 and y.ndim > 2:
-        grad = grad[..., None, :]
-    return grad @ y.mT
-
-
-def _matmul_right_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
-    if x.ndim == 1:
-        return grad * x if y.ndim == 1 else x[:, None] * grad[..., None, :]
-    if y.ndim == 1:
-        return grad @ x if x.ndim == 2 else grad[..., None, :] @ x
-    return x.mT @ grad
-
-
-matmul = ufunc_op(np.matmul, _matmul_left_rule, _matmul_right_rule)
-
-
-def _times(x: Value, y: Value) -> Value:
-    """`x @ y`. On two matrices, `dot` starts sooner."""
-    are_matrices = type(x) is type(y) is np.ndarray and x.ndim == 2
-    # `dot` treats a 1 x 1 operand as a scale, and BLAS scales even NaN by 0 to 0.
-    return x.dot(y) if are_matrices and x.size > 1 and y.size > 1 else x @ y
-
-
-# `x @ w + b` as one op, since on a small network recording a node costs as much as computing it.
-affine = op(
-    "affine",
-    lambda x, w, b: _times(x, w) + b,
-    lambda grad, out, x, w, b: _times(grad, w.T),
-    lambda grad, out, x, w, b: (
-        _times(x.T, grad) if x.ndim == 2 else _matmul_right_rule(grad, out, x, w)
-    ),
-    lambda grad, out, x, w, b: grad,
-)
+from tinygrad_mlp.ops.essentials import matmul
 
 
 @implements(np.dot)

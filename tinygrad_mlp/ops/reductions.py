@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Value, as_value, implements
-from tinygrad_mlp.engine.op import Op
 from tinygrad_mlp.ops.define import op
 
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -66,14 +66,15 @@ def _reduction(reduce: Op, *numpy_functions: Any) -> Op:
     return reduce
 
 
-total = _reduction(op("sum", np.add.reduce, _sum_rule), np.sum)
+total = _reduction(op("sum", np.add.reduce, _sum_rule, primitive=True), np.sum)
 mean = _reduction(op("mean", _mean, _mean_rule), np.mean)
-largest = _reduction(op("max", np.maximum.reduce, _extreme_rule), np.max, np.amax)
-smallest = _reduction(op("min", np.minimum.reduce, _extreme_rule), np.min, np.amin)
+largest = _reduction(op("max", np.maximum.reduce, _extreme_rule, primitive=True), np.max, np.amax)
+smallest = _reduction(op("min", np.minimum.reduce, _extreme_rule, primitive=True), np.min, np.amin)
 cumsum = op(
     "cumsum",
     np.cumsum,
     lambda grad, out, x, axis: np.flip(np.cumsum(np.flip(grad, axis), axis), axis),
+    primitive=True,
 )
 
 

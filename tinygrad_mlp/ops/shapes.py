@@ -9,18 +9,21 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import Value, as_value, implements
-from tinygrad_mlp.engine.op import built_in
 from tinygrad_mlp.ops.define import JoiningOp, op
 
 reshape = op(
-    "reshape", lambda x, shape: x.reshape(shape), lambda grad, out, x, shape: grad.reshape(x.shape)
+    "reshape",
+    lambda x, shape: x.reshape(shape),
+    lambda grad, out, x, shape: grad.reshape(x.shape),
+    primitive=True,
 )
 transpose = op(
     "transpose",
     lambda x, axes: x.transpose(axes),
     lambda grad, out, x, axes: grad.transpose([axes.index(axis) for axis in range(len(axes))]),
+    primitive=True,
 )
-broadcast_to = op("broadcast_to", np.broadcast_to, lambda grad, out, x, shape: grad)
+broadcast_to = op("broadcast_to", np.broadcast_to, lambda grad, out, x, shape: grad, primitive=True)
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:
@@ -28,12 +31,10 @@ def along(axis: int, key: Any) -> tuple[Any, ...]:
     return (slice(None),) * axis + (key,)
 
 
-concatenate = built_in(
-    JoiningOp(
-        "concatenate",
-        lambda *parts, axis, edges: np.concatenate(parts, axis),
-        lambda k, grad, parts, axis, edges: grad[along(axis, slice(edges[k], edges[k + 1]))],
-    )
+concatenate = JoiningOp(
+    "concatenate",
+    lambda *parts, axis, edges: np.concatenate(parts, axis),
+    lambda k, grad, parts, axis, edges: grad[along(axis, slice(edges[k], edges[k + 1]))],
 )
 
 

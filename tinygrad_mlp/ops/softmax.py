@@ -1,15 +1,13 @@
 """Softmax and its relatives. Each subtracts the largest input first, so exp cannot overflow."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Value, as_value
-from tinygrad_mlp.ops.activations import as_float
+from tinygrad_mlp.engine.dispatch import Value, as_float, as_value
 from tinygrad_mlp.ops.define import op
-from tinygrad_mlp.ops.logic import holds
-from tinygrad_mlp.ops.reductions import Axis, line_up, mean
+from tinygrad_mlp.ops.logic import assertion
+from tinygrad_mlp.ops.reductions import Axis, line_up
 
 
 def by_columns(x: Value) -> Value:
@@ -18,18 +16,18 @@ def by_columns(x: Value) -> Value:
     return np.asfortranarray(x) if is_narrow else x
 
 
-def _shifted(x: Value, axis: Axis) -> Value:
+def shifted_down(x: Value, axis: Axis) -> Value:
     x = by_columns(x)
     return x - x.max(axis=axis, keepdims=True)
 
 
 def _softmax(x: Value, axis: Axis) -> Value:
-    exps = np.exp(_shifted(x, axis))
+    exps = np.exp(shifted_down(x, axis))
     return exps / exps.sum(axis=axis, keepdims=True)
 
 
 def _log_softmax(x: Value, axis: Axis) -> Value:
-    shifted = _shifted(x, axis)
+    shifted = shifted_down(x, axis)
     return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
 
 
@@ -44,22 +42,6 @@ def _logsumexp(x: Value, axis: Axis, keepdims: bool) -> Value:
 def expected(scores: Value, targets: Value) -> Value:
     """Each row's scores, weighted by its targets. A target of 0 adds nothing, even at log 0."""
     return (targets * np.where(targets != 0, scores, 0)).sum(axis=-1)
-
-
-def _cross_entropy(logits: Value, targets: Value, average: bool = False) -> Value:
-    """log(sum(exp(z))) - sum(T * z) for each row; or, to save recording a node, their mean."""
-    shifted = _shifted(logits, -1)
-    total = np.exp(shifted).sum(axis=-1, keepdims=True)
-    losses = np.log(total)[..., 0] - expected(shifted, targets)
-    return mean.forward(losses, axis=None, keepdims=False) if average else losses
-
-
-def _cross_entropy_rule(
-    grad: Value, out: Value, logits: Value, targets: Value, average: bool = False
-) -> Value:
-    """The textbook's Y - T. It holds because each row of targets sums to one."""
-    per_row = grad / math.prod(logits.shape[:-1]) if average else grad[..., None]
-    return per_row * (softmax_op(logits, axis=-1) - targets)
 
 
 softmax_op = op(
@@ -77,7 +59,6 @@ logsumexp_op = op(
     _logsumexp,
     lambda grad, out, x, axis, keepdims: line_up(grad, x, axis, keepdims) * softmax(x, axis),
 )
-cross_entropy = op("cross_entropy", _cross_entropy, _cross_entropy_rule)
 
 
 def softmax(x: Any, axis: Axis = -1) -> Any:
@@ -119,7 +100,7 @@ def class_mask(labels: Value, num_classes: int) -> Value:
     if labels.dtype.kind not in "biufO":
         raise _bad_label(labels, num_classes)
     mask = labels[..., None] == np.arange(num_classes)
-    if not holds(np.count_nonzero(mask) == labels.size):
+    if not assertion(np.count_nonzero(mask) == labels.size):
         raise _bad_label(labels, num_classes)
     return mask
 

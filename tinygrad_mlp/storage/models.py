@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.nn.config import LAYERS
 from tinygrad_mlp.nn.layers import function_name
 from tinygrad_mlp.nn.module import Module

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.optim import SGD, Adam, CosineDecay, Optimizer, Schedule, StepDecay
 from tinygrad_mlp.storage.file import Arrays, Record, damaged, field, mismatch, require_same_layout
@@ -91,7 +91,7 @@ def prepare(
         for name in state.keys() - saved.keys():
             del state[name]
         for name, array in saved.items():  # in the same Tensors, which a compiled step may hold
-            state.setdefault(name, Tensor(array))._replace(array)
+            state.setdefault(name, Tensor(array)).hold(array)
         vars(optimizer).update(settings, shuffle_seed=checked.shuffle_seed)
         optimizer.lr = checked.lr  # first, to drop a schedule that may not reach the saved epoch
         optimizer.epoch = checked.epoch

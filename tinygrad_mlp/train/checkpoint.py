@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.tensor import Tensor
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.optim import Optimizer
 
 
@@ -18,9 +18,9 @@ class Checkpoint:
         self._groups: dict[Any, list[Tensor]] = defaultdict(list)
         for tensor in tensors:
             if tensor is not optimizer.lr_tensor:  # a rate that the user set is theirs to keep
-                self._groups[tensor._value.dtype].append(tensor)
+                self._groups[tensor.value.dtype].append(tensor)
         self._copies = [
-            np.concatenate([tensor._value for tensor in group], axis=None)
+            np.concatenate([tensor.value for tensor in group], axis=None)
             for group in self._groups.values()
         ]
 
@@ -31,5 +31,5 @@ class Checkpoint:
         for group, copy in zip(self._groups.values(), self._copies, strict=True):
             pieces = np.split(copy, np.cumsum([tensor.size for tensor in group])[:-1])
             for tensor, piece in zip(group, pieces, strict=True):
-                tensor._replace(piece.reshape(tensor.shape).copy())
+                tensor.hold(piece.reshape(tensor.shape).copy())
         self._optimizer.epoch = self._epoch

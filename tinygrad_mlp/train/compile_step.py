@@ -8,7 +8,7 @@ from tinygrad_mlp.compiler.executable import Routine
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.nn.data import as_numbers, require_finite
-from tinygrad_mlp.ops.logic import holds
+from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.train.choice import Chooser
 from tinygrad_mlp.train.compiled import CompiledStep
@@ -72,12 +72,13 @@ class TrainingStep:
             with np.errstate(all="ignore"):
                 return np.float64(self._step(*self._prepared(x, y)))
         self.backend = variant.backend
-        compiled.take_tensors()
         (x_place, y_place), run, (loss,) = variant.routine
-        x_place[...], y_place[...] = x, y
-        if run():
-            self._step.raise_failed_check((x_place, y_place))
-        return np.float64(loss.item())
+        with compiled.lock:
+            compiled.take_tensors()
+            x_place[...], y_place[...] = x, y
+            if run():
+                self._step.raise_failed_check((x_place, y_place))
+            return np.float64(loss.item())
 
     def _add_variant(self, key: Any, x: Array, y: Array) -> _Variant:
         if len(as_numbers(x, "x")) != len(as_numbers(y, "y")) and x.ndim > 1:
@@ -106,7 +107,7 @@ class TrainingStep:
 
 def _check_batch(x: Value, y: Value) -> None:
     for name, array in (("x", x), ("y", y)):
-        if array.dtype.kind == "f" and not holds(
+        if array.dtype.kind == "f" and not assertion(
             np.count_nonzero(np.isfinite(array)) == array.size
         ):
             require_finite(array, name)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.engine.core import wrap
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import no_grad
-from tinygrad_mlp.engine.tensor import wrap
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.train.checkpoint import Checkpoint
 from tinygrad_mlp.train.dataset import Rows

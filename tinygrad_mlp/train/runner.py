@@ -33,7 +33,11 @@ class Runner:
         compiled = self._compiled
         if compiled is None:
             return self._run_in_python(order, first, count)
-        compiled.take_tensors()
+        with compiled.lock:
+            compiled.take_tensors()
+            return self._run_compiled(compiled, order, first, count)
+
+    def _run_compiled(self, compiled: CompiledStep, order: Array, first: int, count: int) -> Array:
         native = compiled.executable.code.native
         if native is None or native.loop is None:
             return self._run_in_python(order, first, count)

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeAlias
 
 from tinygrad_mlp import extras
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
+from tinygrad_mlp.engine.graph import ancestors
 from tinygrad_mlp.engine.mode import recording, setting
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.train.watch import Watch
@@ -63,12 +64,12 @@ class Step:
                 "The loss does not depend on any weight that can be trained. Unfreeze a weight, "
                 "and compute the loss from the model's outputs without .numpy() or .item()."
             )
-        if loss._value.size != 1:
+        if loss.value.size != 1:
             raise ValueError(f"The loss must be one number, not shape {loss.shape}. Take its mean.")
         return loss
 
     def __call__(self, *batch: Value) -> Value:
-        counts = [tensor._value for tensor in self._counters]
+        counts = [tensor.value for tensor in self._counters]
         token = recording.set(True)
         try:
             self._forget_gradients()
@@ -76,7 +77,7 @@ class Step:
             if self._computed:
                 self._refuse_computed_weights(loss)
             loss.backward()
-            if all(param._grad is None for param in self.optimizer.params):
+            if all(param.origin.grad is None for param in self.optimizer.params):
                 raise ValueError(
                     "None of the optimizer's weights affects the loss. Build it from this "
                     "model's parameters()."
@@ -84,16 +85,16 @@ class Step:
             self.optimizer.step()
         except Exception:  # a refused batch must not use up a dropout mask
             for tensor, count in zip(self._counters, counts, strict=True):
-                tensor._replace(count.copy())
+                tensor.hold(count.copy())
             raise
         finally:
             recording.reset(token)
             self._forget_gradients()
-        return loss._value.reshape(()) if loss._value.ndim else loss._value
+        return loss.value.reshape(()) if loss.value.ndim else loss.value
 
     def _forget_gradients(self) -> None:
         for tensor in self.tensors:
-            tensor._grad = None
+            tensor.origin.grad = None
 
     def raise_failed_check(self, batch: Sequence[Array]) -> NoReturn:
         """Compiled code can only say that a check failed. Run eagerly, the check says why."""
@@ -103,32 +104,22 @@ class Step:
 
     @contextmanager
     def restoring_tensors(self) -> Iterator[None]:
-        held = [(tensor._value, tensor._writer) for tensor in self.tensors]
+        held = [(tensor.value, tensor.writer) for tensor in self.tensors]
         try:
             yield
         finally:
             for tensor, (value, writer) in zip(self.tensors, held, strict=True):
-                tensor._replace(value, writer)
+                tensor.hold(value, writer)
 
     def _refuse_computed_weights(self, loss: Tensor) -> None:
         """`self.w = 0.01 * Tensor(..., requires_grad=True)` hides its leaf from every optimizer."""
-        used, trained = _ancestors(loss), set(self.optimizer.params)
+        used = set(ancestors([loss.origin]))
+        trained = {param.origin for param in self.optimizer.params}
         for tensor in self._computed:
-            if tensor._node and tensor in used and trained.isdisjoint(_ancestors(tensor)):
+            if tensor.origin in used and trained.isdisjoint(ancestors([tensor.origin])):
                 raise ValueError(
-                    f"The model keeps a Tensor that was computed from another ({tensor._node.site}"
+                    f"The model keeps a Tensor that was computed from another ({tensor.origin.site}"
                     "), so it cannot be trained. Do that arithmetic on the array, and then make a "
                     "Tensor of the result with requires_grad=True."
                 )
         self._computed = []
-
-
-def _ancestors(tensor: Tensor) -> set[Tensor]:
-    found, unvisited = set(), [tensor]
-    for tensor in unvisited:
-        if tensor not in found:
-            found.add(tensor)
-            unvisited += (
-                [tensor._node.inputs[k] for k in tensor._node.wanted] if tensor._node else []
-            )
-    return found

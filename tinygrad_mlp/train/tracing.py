@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.trace import ShapeTracing, TraceError, Tracer, Tracing
+from tinygrad_mlp.engine.core import Tensor, wrap
 from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.engine.graph import Site
-from tinygrad_mlp.engine.tensor import Tensor, wrap
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.train.step import Step
 
@@ -34,7 +34,7 @@ def _double_of(step: Step) -> Step:
     """The same step on other Tensors, so that other threads can go on using the model."""
     memo: dict[int, Any] = {id(kept): kept for kept in (step.watch, step.optimizer.schedule)}
     for tensor in step.tensors:
-        memo[id(tensor)] = double = wrap(tensor._value)
+        memo[id(tensor)] = double = wrap(tensor.value)
         double.requires_grad = tensor.requires_grad
     return copy.deepcopy(step, memo)
 
@@ -42,12 +42,12 @@ def _double_of(step: Step) -> Step:
 def _trace(step: Step, tracing: Tracing, batch: Sequence[Array]) -> Program:
     def traced(*tracers: Value) -> list[Value]:
         for tensor, tracer in zip(step.tensors, tracers, strict=False):
-            tensor._replace(tracer)
+            tensor.hold(tracer)
         loss = step(*tracers[len(step.tensors) :])
-        return [*(tensor._value for tensor in step.tensors), loss]
+        return [*(tensor.value for tensor in step.tensors), loss]
 
     with step.restoring_tensors():
-        return tracing.run(traced, [*(tensor._value for tensor in step.tensors), *batch])
+        return tracing.run(traced, [*(tensor.value for tensor in step.tensors), *batch])
 
 
 def _trace_twice(step: Step, batch: Sequence[Array]) -> Program:
@@ -103,4 +103,4 @@ def _remove_tracers(scope: Any, saved: Any) -> None:
 
 
 def _is_traced(value: Any) -> bool:
-    return isinstance(value._value if isinstance(value, Tensor) else value, Tracer)
+    return isinstance(value.value if isinstance(value, Tensor) else value, Tracer)

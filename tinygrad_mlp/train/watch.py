@@ -18,9 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.engine.core import Op, Tensor
 from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS
-from tinygrad_mlp.engine.op import Op
-from tinygrad_mlp.engine.tensor import Tensor
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.optim import Optimizer
 
@@ -63,7 +62,7 @@ class Watch:
             self._explore(self._follow(_Live(partial(read, optimizer))))
         else:
             self._explore([optimizer])
-        self._follow(_Live(partial(map, attrgetter("_requires_grad"), self.tensors)))
+        self._follow(_Live(partial(map, attrgetter("origin.requires_grad"), self.tensors)))
         if not (self.is_pure or users_code):  # it will run eagerly, and see changes by itself
             self._containers, self._arrays = [optimizer.params], []
         self._follow([_END])  # so that a change of length shows
@@ -101,7 +100,7 @@ class Watch:
 
     def _parts(self, thing: Any) -> Iterable[Any]:
         if isinstance(thing, Tensor):
-            (self.computed if thing._node else self.tensors).append(thing)
+            (self.tensors if thing.is_leaf else self.computed).append(thing)
         elif isinstance(thing, np.ndarray) or hasattr(type(thing), "to_numpy"):
             self._arrays.append(thing)
         elif isinstance(thing, tuple):

@@ -56,7 +56,7 @@ class Assembly:
         is_large = self._planner.is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
         has_shards = any(task.shard is not None for task in tasks)
         cores = self._target.cores if is_large or has_shards else 1
-        for is_check, group in groupby(tasks, lambda task: task.steps[0].kind == "holds"):
+        for is_check, group in groupby(tasks, lambda task: task.steps[0].kind == "assertion"):
             if is_check:
                 for check in group:
                     _leave_unless(segment, plan[check.steps[0].args[0]])

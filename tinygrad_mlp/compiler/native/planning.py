@@ -73,7 +73,9 @@ class Planner:
         return Plan(layouts, schedule(layouts, partial(_fuses, layouts=layouts)), state, start)
 
     def is_native(self, step: Var) -> bool:
-        return self._in_vectors(step) or (step.kind == "holds" and primitives.fits_in_vectors(step))
+        return self._in_vectors(step) or (
+            step.kind == "assertion" and primitives.fits_in_vectors(step)
+        )
 
     def _in_vectors(self, step: Var) -> bool:
         if step.kind != "matmul" or step.dtype.kind != "f" or not primitives.fits_in_vectors(step):

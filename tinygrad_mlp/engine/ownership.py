@@ -1,0 +1,98 @@
+"""Who may write to an array. Usually nobody, and then Tensors and graphs share it without a copy.
+
+The user may write to their own arrays and to a Tensor's `.data`, and compiled code to the weights
+that it is training. A graph takes snapshots of those, so `backward` sees the forward pass's values.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value
+
+# A writer is a lock. Whoever holds it finds the array whole, and not halfway through an update.
+Writer: TypeAlias = AbstractContextManager[Any]
+_USER: Writer = nullcontext()
+_CHEAPER_TO_COPY = 4096  # bytes
+
+# The last copy of each array, for as long as some graph holds that copy.
+_latest: WeakValueDictionary[object, Array] = WeakValueDictionary()
+
+
+class Holder(NumpyLike):
+    """The part of a Tensor that holds its array."""
+
+    __slots__ = ("__weakref__", "value", "writer")
+    value: Value
+    writer: Writer | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.value.dtype  # type: ignore[no-any-return]
+
+    def hold(self, value: Value, writer: Writer | None = None) -> None:
+        """Hold `value` from now on. The old array is left as it is, for graphs that share it."""
+        self.value, self.writer = value, writer
+
+    def _hand_to_user(self) -> Value:
+        """The array, after swapping it for a copy that the user may write to."""
+        while self.writer is not _USER:
+            seen = self.value
+            with self.writer or _USER:
+                copy = private_copy(seen)
+                if self.value is seen:  # or another thread has trained on, and must not lose that
+                    self.value, self.writer = copy, _USER
+                    return copy
+        return self.value
+
+
+def private_copy(value: Value) -> Value:
+    """An ndarray that shares no memory. A tracer is its own copy, since it cannot be written to."""
+    return value if isinstance(value, NumpyLike) else np.array(value, order="C")
+
+
+def protect_result(out: Value, args: Sequence[Any], values: Sequence[Value]) -> Value:
+    """`out`; or a snapshot, if it may be a view of an array that someone can write to."""
+    is_view = type(out) is np.ndarray and out.base is not None
+    for arg, value in zip(args, values):  # noqa: B905 (`strict` would slow every op)
+        if (is_view or out is value) and _can_change(arg, value):
+            return snapshot(out)
+    return out
+
+
+def protect_inputs(values: list[Value], args: Sequence[Any], skip_first: bool) -> None:
+    """Put a snapshot in place of each of `values` that someone can write to."""
+    for position in range(skip_first, len(args)):
+        if _can_change(args[position], values[position]):
+            values[position] = snapshot(values[position])
+
+
+def _can_change(arg: Any, value: Value) -> bool:
+    return not isinstance(arg, Holder) or arg.writer is not None or arg.value is not value
+
+
+def snapshot(array: Value) -> Value:
+    """A copy that nobody will write to. An array that has not changed is copied only once."""
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.nbytes <= _CHEAPER_TO_COPY or array.dtype.hasobject:
+        return array.copy("K")
+    # `w.T` is a new object each time, so an array is known by its owner and its first numbers.
+    key = id(array if array.base is None else array.base), array.shape, array.flat[:8].tobytes()
+    copy = _latest.get(key)
+    if copy is None or not _same_bits(copy, array):
+        copy = _latest[key] = array.copy("K")
+    return copy
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    # Compared as numbers, NaN would differ from itself, and -0.0 would pass for 0.0.
+    bits = f"u{a.itemsize}" if a.itemsize <= 8 else f"V{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))

@@ -1,0 +1,65 @@
+"""Which line of the user's program is running, for messages and explanations."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import CodeType, FrameType
+from typing import NamedTuple, TypeAlias
+
+LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# A function and how far into it. Turning that into a line can wait until someone asks.
+Caller: TypeAlias = tuple[CodeType, int]
+
+
+class Site(NamedTuple):
+    """A line of the user's program. It prints as "net.py, line 12"."""
+
+    file: str
+    line: int
+
+    @classmethod
+    def at(cls, caller: Caller) -> Site:
+        code, offset = caller
+        line = next((line for _, end, line in code.co_lines() if offset < end), None)
+        return cls(code.co_filename, line or code.co_firstlineno)
+
+    @classmethod
+    def here(cls) -> Site:
+        return cls.at(users_call())
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}, line {self.line}"
+
+
+def user_frame() -> FrameType:
+    """The innermost running function that is not part of this library."""
+    frame = sys._getframe(2)
+    while is_library_file(frame.f_code.co_filename) and (caller := frame.f_back):
+        frame = caller
+    return frame
+
+
+def users_call() -> Caller:
+    frame = user_frame()
+    return frame.f_code, frame.f_lasti
+
+
+@cache
+def is_library_file(file: str) -> bool:
+    return file.startswith(LIBRARY)
+
+
+@cache
+def is_users_file(file: str) -> bool:
+    """Whether code comes neither from this library, nor from Python's or any installed one."""
+    installed = (sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
+    return not file.startswith((LIBRARY, "<frozen ", *installed))

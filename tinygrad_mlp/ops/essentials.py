@@ -1,0 +1,63 @@
+"""The four ops of an MLP, to be read beside engine/core.py.
+
+    loss = cross_entropy(tanh(x @ w1 + b1) @ w2 + b2, targets)
+
+A rule is given `grad`, the gradient at the op's output; then that output; then the op's arguments.
+It returns the share of one argument.
+"""
+
+import math
+
+import numpy as np
+
+from tinygrad_mlp.engine.dispatch import Value
+from tinygrad_mlp.ops.define import op, ufunc_op
+from tinygrad_mlp.ops.reductions import mean
+from tinygrad_mlp.ops.softmax import expected, shifted_down, softmax_op
+from tinygrad_mlp.ops.vectors import left_share, right_share
+
+# A sum moves as fast as either term, so both get all of the gradient. Where a bias was broadcast
+# over the rows, the engine sums its share afterwards.
+add = ufunc_op(np.add, lambda grad, out, x, y: grad, lambda grad, out, x, y: grad)
+
+# tanh'(x) = 1 - tanh(x)**2, and the forward pass has left us tanh(x).
+tanh = ufunc_op(np.tanh, lambda grad, out, x: grad * (1 - out * out))
+
+
+# In out = x @ w, the product x[i, j] * w[j, k] is a term of out[i, k]. So x[i, j] gets the sum over
+# k of grad[i, k] * w[j, k], and w[j, k] gets the sum over i of x[i, j] * grad[i, k].
+def _matmul_rule_for_x(grad: Value, out: Value, x: Value, w: Value) -> Value:
+    if x.ndim == w.ndim == 2:
+        return grad @ w.T
+    return left_share(grad, x, w)  # the same, for vectors and for stacks of matrices
+
+
+def _matmul_rule_for_w(grad: Value, out: Value, x: Value, w: Value) -> Value:
+    if x.ndim == w.ndim == 2:
+        return x.T @ grad
+    return right_share(grad, x, w)
+
+
+matmul = ufunc_op(np.matmul, _matmul_rule_for_x, _matmul_rule_for_w)
+
+
+def _cross_entropy(logits: Value, targets: Value, average: bool = False) -> Value:
+    """Each row's -sum(targets * log(softmax(logits))), or their mean. Targets sum to one in a row.
+
+    Written out, that is log(sum(exp(logits))) - sum(targets * logits).
+    """
+    shifted = shifted_down(logits, -1)  # by each row's largest: the same loss, and no overflow
+    total = np.exp(shifted).sum(axis=-1, keepdims=True)
+    losses = np.log(total)[..., 0] - expected(shifted, targets)
+    return mean.forward(losses, axis=None, keepdims=False) if average else losses
+
+
+def _cross_entropy_rule(
+    grad: Value, out: Value, logits: Value, targets: Value, average: bool = False
+) -> Value:
+    """The derivative of the first term above is softmax(logits), and of the second, the targets."""
+    per_row = grad / math.prod(logits.shape[:-1]) if average else grad[..., None]
+    return per_row * (softmax_op(logits, axis=-1) - targets)
+
+
+cross_entropy = op("cross_entropy", _cross_entropy, _cross_entropy_rule)
