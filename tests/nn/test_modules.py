@@ -237,6 +237,8 @@ def test_a_failed_prediction_names_the_cell_and_restores_the_modes():
         (lambda: tg.LayerNorm(3, eps=0), "eps"),
         (lambda: tg.Dropout(1), "below 1"),
         (lambda: tg.Sequential(tg.Dropout), "Unknown layer"),
+        (lambda: tg.MLP([1, 2], dtype="f4")(np.array([[10**9 + 1]])), "would round"),
+        (lambda: tg.MLP([2, 2], dtype="f4").predict([[10**9 + 1, 0.5]]), "would round"),
         (lambda: tg.MLP([3, 1]).predict(X), "predict_raw"),
         (lambda: tg.MLP([1, 2]).predict([["a"]]), "table of numbers"),
     ],

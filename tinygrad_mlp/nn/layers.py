@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Value, as_float
 from tinygrad_mlp.nn.config import SavedConfig, rebuildable
+from tinygrad_mlp.nn.data import as_exact_floats
 from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.schema import Schema
@@ -302,7 +303,7 @@ def _input_for(weight: Tensor, x: Any, layer: Module) -> Value:
     held = weight.value
     given = x.value if isinstance(x, Tensor) else None
     if given is None or given.dtype.kind != "f":
-        x = given = as_float(x, held.dtype)
+        x = given = as_exact_floats(x, held.dtype, "x")
     if not given.shape or given.shape[-1] != len(held):
         raise ValueError(
             f"{layer.describe()} takes rows of {len(held)} features, but its input has shape "

@@ -15,7 +15,7 @@ from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import recording
 from tinygrad_mlp.engine.trees import leaves_with_paths
-from tinygrad_mlp.nn.data import as_numbers, require_finite
+from tinygrad_mlp.nn.data import as_numbers, require_exact, require_finite
 from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.ops.softmax import softmax
 
@@ -165,7 +165,11 @@ class Module:
         """Run in evaluation mode, a chunk of rows at a time, and record no graph."""
         if isinstance(x, Tensor):
             x.refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
-        x = as_numbers(self.data_schema.match_x(x), "x")
+        given = self.data_schema.match_x(x)
+        x = as_numbers(given, "x")
+        if x is not given and x.dtype.kind == "f":  # the layers cannot see which were integers
+            for weight in self.parameters()[:1]:
+                require_exact(given, weight.dtype, "x")
 
         def chunk(start: int) -> Array:
             rows = x if x.ndim == 1 else x[start : start + _CHUNK_ROWS]

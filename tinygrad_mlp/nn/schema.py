@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.nn.data import as_numbers
+from tinygrad_mlp.nn.data import as_numbers, blocks
 from tinygrad_mlp.nn.losses import huber, mae, mse, sigmoid_cross_entropy, softmax_cross_entropy
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ TARGET_KINDS = {
     "labels": "rows of yes-or-no labels. Use model.predict_raw(x) for its outputs: if they are "
     "logits, above 0 means yes, and tg.sigmoid gives the probabilities",
 }
-_SCAN_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ def _kind_of_targets(y: Any, loss: Any, output_ndim: Callable[[], int]) -> str:
     low, high = y.min(), y.max()
 
     def everywhere(test: Callable[[Array], Any]) -> bool:
-        return all(np.all(test(piece)) for piece in _pieces(y))
+        return all(np.all(test(y[block])) for block in blocks(y))
 
     two_valued = everywhere(lambda rows: (rows == low) | (rows == high))
     if has_rows and two_valued and everywhere(lambda rows: (rows == high).sum(axis=-1) == 1):
@@ -134,8 +133,3 @@ def _kind_of_targets(y: Any, loss: Any, output_ndim: Callable[[], int]) -> str:
         if is_whole and (not has_rows or output_ndim() > y.ndim):
             return "classes"
     return "labels" if two_valued and (low, high) == (0, 1) else "values"
-
-
-def _pieces(array: Array) -> Iterator[Array]:
-    rows = max(1, _SCAN_ELEMENTS * len(array) // array.size)
-    return (array[start : start + rows] for start in range(0, len(array), rows))

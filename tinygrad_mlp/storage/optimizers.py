@@ -93,9 +93,9 @@ def prepare(
         for name, array in saved.items():  # in the same Tensors, which a compiled step may hold
             state.setdefault(name, Tensor(array)).hold(array)
         vars(optimizer).update(settings, shuffle_seed=checked.shuffle_seed)
-        optimizer.lr = checked.lr  # first, to drop a schedule that may not reach the saved epoch
-        optimizer.epoch = checked.epoch
+        optimizer.lr = checked.lr
         optimizer.schedule = checked.schedule
+        optimizer.epoch = checked.epoch  # last, since it asks the schedule for the rate
 
     return fill_in
 
