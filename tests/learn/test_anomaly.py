@@ -98,6 +98,58 @@ def test_a_custom_rule_is_blamed_rather_than_the_ops_within_it():
     assert (error.op, error.phase) == ("mine", "backward")
 
 
+@pytest.mark.parametrize("use", [lambda x: x, lambda x: x[1]], ids=["whole", "indexed"])
+def test_finite_shares_that_overflow_at_a_leaf_are_noticed(use):
+    def loss(x):
+        return np.sum(use(x) * 1e308 + use(x) * 1e308)
+
+    x = tg.Tensor([1e-9, 1e-9], requires_grad=True, name="x")
+    with (
+        pytest.raises(AnomalyError, match="gradient of x gave inf at") as caught,
+        tg.detect_anomaly(),
+    ):
+        loss(x).backward()
+    assert caught.value.phase == "backward" and x.grad is None
+    with pytest.raises(AnomalyError, match="gave inf at"), tg.detect_anomaly():
+        tg.grad(loss)(x.numpy())
+
+
+def test_other_tools_give_the_same_inside_the_block():
+    bias = leaf([1.0, 2.0])
+    loss = np.sum(np.ones((3, 2)) + bias) + bias[0]
+    table = str(tg.explain(loss))
+    with tg.detect_anomaly(), tg.detect_anomaly(allow_inf=True):
+        assert str(tg.explain(loss)) == table and "summed from (3, 2)" in table
+        pull_back = tg.vjp(lambda x: (x, 2 * x), 1.0)[1]
+        assert pull_back((1.0, 10.0)) == (21,)
+        np.testing.assert_equal(tg.hessian(lambda x: np.sum(x * x))(np.ones(2)), 2 * np.eye(2))
+
+
+def test_an_overflow_over_two_backward_passes_is_noticed():
+    x = tg.Tensor(1e-9, requires_grad=True, name="x")
+    with tg.detect_anomaly():
+        (x * 1e308).backward()
+        with pytest.raises(AnomalyError, match=r"(?s)gradient of x gave inf.*earlier \.grad"):
+            (x * 1e308).backward()
+    assert x.grad == 1e308
+
+
+@pytest.mark.parametrize("backend", ["auto"])
+def test_training_is_watched_on_every_back_end(backend):
+    if backend == "native":
+        pytest.importorskip("llvmlite")
+
+    def loss(out, y):
+        return np.sqrt((out - y) ** 2 * 0).mean()  # finite, with an infinite slope
+
+    model, x, y = tg.MLP([2, 1], seed=0), np.ones((4, 2)), np.ones((4, 1))
+    step = tg.compile_step(model, loss, tg.SGD(model.parameters(), 0.1), backend=backend)
+    with pytest.raises(AnomalyError, match="sqrt"), tg.detect_anomaly():
+        step(x, y)
+    with pytest.raises(AnomalyError, match="sqrt"), tg.detect_anomaly():
+        tg.fit(model, x, y, loss=loss, epochs=1, backend=backend)
+
+
 def test_higher_orders_are_watched():
     with pytest.raises(AnomalyError, match="backward"), tg.detect_anomaly():
         tg.grad(tg.grad(lambda x: x**1.5))(0.0)

@@ -218,6 +218,14 @@ def test_no_gradient_is_dropped_through_derived_code():
         np.testing.assert_equal(backprop(tg.Tensor(w, requires_grad=True))[1], [3, 12])
 
 
+def test_a_captured_tensor_that_is_being_differentiated_is_refused():
+    def outer(w):
+        return w.sum() + tg.derive(lambda x: np.sum(x * w), np.ones(2))(np.ones(2))[0]
+
+    with pytest.raises(DeriveError, match="being differentiated"):
+        tg.grad(outer)(np.ones(2))
+
+
 def test_the_dot_method_of_the_data():
     def loss(w, x, y):
         return np.mean((np.hstack([x, x]).dot(np.vstack([w, w])) - x.dot(w) - y.dot(y)) ** 2)

@@ -11,10 +11,10 @@ from reference import initial_weights, network_a, one_hot, softmax
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.learn import GraphTooLargeError
-from tinygrad_mlp.learn.arrays import picture
-from tinygrad_mlp.learn.page.layout import lay_out
-from tinygrad_mlp.learn.recording import MOST_EDGES, Recording
-from tinygrad_mlp.learn.steps import steps_of
+from tinygrad_mlp.learn.explain.page.layout import lay_out
+from tinygrad_mlp.learn.explain.pictures import picture
+from tinygrad_mlp.learn.explain.recording import MOST_EDGES, Recording
+from tinygrad_mlp.learn.explain.steps import steps_of
 
 
 def leaf(values, name=None):
@@ -71,9 +71,9 @@ def test_running_the_formulas_gives_the_gradients(case):
     loss = np.sum(np.sin(case.fn(*inputs) * 1.5)) + sum(x.sum() for x in inputs)
     recording = Recording(loss, {})
     scope = {name: op.forward for name, op in tg.ops.define.OPS.items()} | {"np": np}
-    scope |= {vertex.name: vertex.value for vertex in recording.vertices}
+    scope |= {recording.names[var]: value for var, value in recording.values.items()}
     seed, *rules = [step for step in steps_of(recording) if step.phase == "backward"]
-    scope[f"d_{seed.vertex.name}"] = np.float64(1)
+    scope[f"d_{recording.names[seed.var]}"] = np.float64(1)
     for step in rules:
         # The shares of an addition are one array, which `+=` would change for both.
         exec(
@@ -122,6 +122,18 @@ def test_it_shows_the_values_of_the_forward_pass_and_shares_no_memory():
     walk = tg.explain(y)
     walk.grad(x)[...] = 0
     assert walk.grad(x) == 2 and '"w\\n(): 2\\ngrad: 3"' in walk.to_dot()
+
+
+def test_each_use_of_a_refilled_buffer_shows_its_own_values():
+    w, buffer, total = leaf(1.0), np.zeros(1), 0
+    for number in (2, 3, 3):
+        buffer[0] = number
+        total = total + w * buffer
+    dot = tg.explain(total).to_dot()
+    assert re.findall(r'"(buffer\w*)\\n\(1,\): (.*?)"', dot) == [
+        ("buffer", "[2]"),
+        ("buffer_2", "[3]"),
+    ]
 
 
 def test_gradient_sizes_show_vanishing():
@@ -178,12 +190,12 @@ def test_no_two_boxes_or_long_edges_share_a_place(choices):
     tensors = [leaf([1.0]) for _ in range(3)]
     for picks in choices:
         tensors.append(np.concatenate([tensors[k % len(tensors)][:1] for k in picks]))
-    vertices = Recording(np.concatenate(tensors[-3:]).sum(), {}).vertices
+    vertices = list(Recording(np.concatenate(tensors[-3:]).sum(), {}).values)
     places = lay_out(vertices)
     assert len({(row, column) for row, column, _ in places.values()}) == len(vertices)
     occupants = {}  # of each lane, in each gap between rows
     for vertex in vertices:
-        for source in vertex.inputs.values():
+        for source in vertex.sources:
             top, _, lane = places[source]
             gaps = range(top, places[vertex].row)
             assert len(gaps) == 1 or (len(gaps) > 1 and lane)

@@ -10,4 +10,6 @@ tasks.py       group the steps into the units that a back end runs
 memory.py      give each array its place in one arena
 numpy_source.py, native/   the two back ends
 executable.py  the result, cached by the program's structure
+
+printer/ writes a Program for people to read.
 """

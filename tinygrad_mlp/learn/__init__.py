@@ -1,19 +1,17 @@
 """Tools that show how autodiff works. All that they show comes from the real graph and rules.
 
-explain.py   `explain`: recording.py watches a backward pass and formulas.py words its steps;
-             page/ draws it
-derive.py    `derive`: annotate.py traces, batch.py and sizes.py free the trace from its batch
-             size, tidy.py simplifies it, and source.py writes it out
-anomaly.py   `detect_anomaly`
+explain/     a backward pass, step by step
+derive/      a function's backprop as NumPy source
+anomaly.py   the first NaN or infinity
 
-The first two print programs with expressions.py and listing.py.
+The first two print with compiler/printer, and learn the user's names from variables.py.
 """
 
 from tinygrad_mlp.learn.anomaly import AnomalyError, detect_anomaly
-from tinygrad_mlp.learn.arguments import DeriveError
 from tinygrad_mlp.learn.derive import Backprop, derive
+from tinygrad_mlp.learn.derive.arguments import DeriveError
 from tinygrad_mlp.learn.explain import Walkthrough, explain
-from tinygrad_mlp.learn.recording import GraphTooLargeError
+from tinygrad_mlp.learn.explain.recording import GraphTooLargeError
 
 __all__ = [
     "AnomalyError",

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from tinygrad_mlp.engine.conversions import value_of
-from tinygrad_mlp.engine.core import Node, Op, unbroadcast
+from tinygrad_mlp.engine.core import Leaf, Node, Op, unbroadcast
 from tinygrad_mlp.engine.dispatch import Array, Settings, Value
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.patches import dense
-from tinygrad_mlp.engine.sites import LIBRARY, Site
+from tinygrad_mlp.engine.patches import Patch, dense
+from tinygrad_mlp.engine.sites import Site, user_frame
 from tinygrad_mlp.ops.define import OPS
 
 _LOGARITHM = (
@@ -76,19 +75,20 @@ def detect_anomaly(*, allow_inf: bool = False) -> Iterator[None]:
 class _Detector(Interpreter):
     def __init__(self, outer: Interpreter, allow_inf: bool) -> None:
         self.outer, self.allow_inf = outer, allow_inf
-        # For each node that backward is about to reach through an np.where, that call's line.
+        # By serial, the nodes that backward has reached through an np.where, with that line.
         self.branch_of: dict[int, Site] = {}
 
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
-        with self._unwatched():
+        with self.unwatched():
             out = self.outer.forward(op, values, settings)
-        place = self._first_bad(out)
+        place = self.first_bad(out)
         if place is None:
             return out
         if settings.get("average"):  # look at the rows, to name the one at fault
             self.forward(op, values, settings | {"average": False})
-        site = Site.here()
-        if any(self._first_bad(value) is not None for value in values):
+        if op is OPS["cross_entropy"] and settings.get("average"):
+            self.forward(op, values, settings | {"average": False})  # which names the faulty row
+        if any(self.first_bad(value) is not None for value in values):
             remedy = _INHERITED
         elif any(np.size(value) == 0 for value in values):
             remedy = _EMPTY
@@ -97,25 +97,27 @@ class _Detector(Interpreter):
             if op.name in _REMEDIES and _where_is_at_hand():
                 remedy += f" Discarding the result afterwards is no cure. {_UNUSED_BRANCH}"
         what = f"{op.name} gave {_element(out, place)} in the forward pass"
-        raise _error(what, op, site, "forward", self._inputs(op, values, out, place), remedy)
+        raise _error(what, op, Site.here(), "forward", self._inputs(op, values, out, place), remedy)
 
     def backward(self, node: Node, position: int, grad: Value) -> Value:
-        with self._unwatched():
-            share = self.outer.backward(node, position, grad)
-            spread = value_of(dense(share))
-            summed = unbroadcast(spread, value_of(node.values[position]))  # this may overflow too
-        branch = self._branch_behind(node, position)
-        if self._first_bad(summed) is None:
-            return share
+        with self.unwatched():
+            share = dense(self.outer.backward(node, position, grad))
+            amount = unbroadcast(share, node.values[position])  # this may overflow too
+        branch, source = self.branch_of.get(node.serial), node.inputs[position]
+        if position == node.wanted[-1]:
+            self.branch_of.pop(node.serial, None)
+        passed_on = node.site if node.op is OPS["where"] else branch
+        if passed_on and isinstance(source, Node):
+            self.branch_of[source.serial] = passed_on
+        if self.first_bad(amount) is None:
+            return _LeafTotal(self, source, amount) if isinstance(source, Leaf) else amount
 
-        bad = summed if self._first_bad(spread) is None else spread
-        place, grad = self._first_bad(bad) or (), np.asarray(value_of(grad))
+        bad = value_of(amount if self.first_bad(share) is None else share)
+        place, grad = self.first_bad(bad) or (), np.asarray(value_of(grad))
         aligned = node.op.is_elementwise and np.shape(bad) == grad.shape
-        facts = self._inputs(
-            node.op, [*map(value_of, node.values)], bad, place if aligned else None
-        )
+        facts = self._inputs(node.op, node.values, bad, place if aligned else None)
         facts.append(f"the gradient from above {self._about(grad, bad, place, aligned)}")
-        if self._first_bad(grad) is not None:
+        if self.first_bad(grad) is not None:
             remedy = f"The gradient from above was not finite already. {_OVERFLOW}"
         elif branch and aligned and grad[place] == 0:
             remedy = f"This is the unused branch of the np.where at {branch}. {_UNUSED_BRANCH}"
@@ -128,23 +130,13 @@ class _Detector(Interpreter):
         raise _error(what, node.op, node.site, "backward", facts, remedy)
 
     @contextmanager
-    def _unwatched(self) -> Iterator[None]:
+    def unwatched(self) -> Iterator[None]:
         """Ops within an op are its own affair, and our error replaces NumPy's warning."""
         with setting(interpreter, self.outer), np.errstate(all="ignore"):
             yield
 
-    def _branch_behind(self, node: Node, position: int) -> Site | None:
-        """The np.where that `node` feeds, if any. The input at `position` feeds it too."""
-        branch, source = self.branch_of.get(node.serial), node.inputs[position]
-        if position == node.wanted[-1]:
-            self.branch_of.pop(node.serial, None)
-        passed_on = node.site if node.op is OPS["where"] else branch
-        if isinstance(source, Node) and passed_on:
-            self.branch_of[source.serial] = passed_on
-        return branch
-
-    def _first_bad(self, value: Value) -> tuple[int, ...] | None:
-        if not isinstance(value, np.ndarray | np.generic | float):
+    def first_bad(self, value: Value) -> tuple[int, ...] | None:
+        if not isinstance(value := value_of(value), np.ndarray | np.generic | float):
             return None
         if np.result_type(value).kind != "f":
             return None
@@ -157,7 +149,7 @@ class _Detector(Interpreter):
         aligned = place is not None and op.is_elementwise
         return [
             f"input {position + 1} {self._about(np.asarray(value), result, place or (), aligned)}"
-            for position, value in enumerate(values)
+            for position, value in enumerate(map(value_of, values))
         ]
 
     def _about(self, array: Array, result: Value, place: tuple[int, ...], aligned: bool) -> str:
@@ -165,19 +157,41 @@ class _Detector(Interpreter):
         if aligned or array.ndim == 0:
             element = np.broadcast_to(array, np.shape(result))[place]
             return f"is {element}{' there' if array.ndim else ''}"
-        if (bad := self._first_bad(array)) is not None:
+        if (bad := self.first_bad(array)) is not None:
             return f"of shape {array.shape} holds {_element(array, bad)}"
         extent = f"runs from {array.min():.4g} to {array.max():.4g}" if array.size else "is empty"
         return f"of shape {array.shape} {extent}"
 
 
+class _LeafTotal(Patch):
+    """The sum of a leaf's shares. No rule sees it, so it is checked when the walk collects it."""
+
+    def __init__(self, detector: _Detector, leaf: Leaf, total: Value) -> None:
+        self.detector, self.leaf, self.total = detector, leaf, total
+        self.shape, self.dtype = total.shape, total.dtype
+
+    def __add__(self, share: Value) -> Patch:
+        with self.detector.unwatched():
+            self.total = self.total + (share.total if isinstance(share, _LeafTotal) else share)
+        return self
+
+    __radd__ = __add__  # the leaf may be an output too, and so have a seed
+
+    def dense(self) -> Value:
+        with self.detector.unwatched():
+            new_grad = value_of(self.total) + (0 if self.leaf.grad is None else self.leaf.grad)
+        if (place := self.detector.first_bad(new_grad)) is None:
+            return self.total
+        name = self.leaf.name or f"a Tensor of shape {self.shape}"
+        what = f"Adding up the gradient of {name} gave {_element(new_grad, place)}"
+        facts = [] if self.leaf.grad is None else ["the sum includes its earlier .grad"]
+        raise _error(what, OPS["add"], Site.here(), "backward", facts, _OVERFLOW)
+
+
 def _where_is_at_hand() -> bool:
     """Whether the user's function, or the one that called it, may be about to use np.where."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(LIBRARY):
-        frame = frame.f_back
-    frames = [frame, frame.f_back] if frame else []
-    return any(caller and "where" in caller.f_code.co_names for caller in frames)
+    frame = user_frame()
+    return any(caller and "where" in caller.f_code.co_names for caller in (frame, frame.f_back))
 
 
 def _remedy(op: Op) -> str:

@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.compiler.printer.names import identifier
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.trace import Tracer, Tracing
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Node, Op
 from tinygrad_mlp.engine.dispatch import Settings, Value
 from tinygrad_mlp.engine.mode import no_grad
-from tinygrad_mlp.engine.sites import LIBRARY, Site
+from tinygrad_mlp.engine.sites import LIBRARY, Site, is_library_file
 from tinygrad_mlp.engine.transforms import value_and_grad
 from tinygrad_mlp.engine.trees import leaves
-from tinygrad_mlp.learn.arguments import Arguments
-from tinygrad_mlp.learn.names import identifier, is_chosen, reachable
+from tinygrad_mlp.learn.derive.arguments import Arguments
+from tinygrad_mlp.learn.variables import is_chosen, named_within
 from tinygrad_mlp.ops.define import OPS
 
-_WELL_NAMED = (LIBRARY + "ops", LIBRARY + "nn")
+_WELL_NAMED = (LIBRARY + "ops", LIBRARY + "nn")  # whose variables make good names
 
 
 @dataclass
@@ -32,7 +33,6 @@ class Notes:
 
     names: dict[Var, str] = field(default_factory=dict)  # the user's variables
     hints: dict[Var, str] = field(default_factory=dict)  # the library's, for want of better
-    sites: dict[Var, Site] = field(default_factory=dict)
     branches: set[Var] = field(default_factory=set)  # the checks that stand for an `if`
     gradients: list[tuple[Var, Var]] = field(default_factory=list)  # a gradient, and of what
     calls: dict[Var, tuple[str, Var]] = field(default_factory=dict)  # as ("softmax", logits)
@@ -49,7 +49,6 @@ class Notes:
         return Notes(
             moved(self.names),
             moved(self.hints),
-            moved(self.sites),
             set(map(new, self.branches)),
             [(new(gradient), new(var)) for gradient, var in self.gradients],
             moved({var: (name, new(arg)) for var, (name, arg) in self.calls.items()}),
@@ -78,8 +77,8 @@ class AnnotatedTracing(Tracing):
         super().__init__()
         self.notes = Notes()
         self.decisions: list[bool] = []
-        self.surroundings: list[tuple[str, Any]] = []  # the variables that `fn` could see
-        self.outside: dict[str, Any] = {}  # those of them that are not its own
+        self.outside: dict[str, Any] = {}  # the globals and captured variables that `fn` read
+        self.arrays: list[tuple[str, Any]] = []  # the untraced arrays that it could see, by name
         self._leader = leader
         self._frames: dict[FrameType, None] = {}
         self._in_forward = True
@@ -99,7 +98,7 @@ class AnnotatedTracing(Tracing):
         self._in_forward = False
         for frame in self._frames:  # a finished frame still holds its last assignments
             self._read_names(frame)
-            if not frame.f_code.co_filename.startswith(LIBRARY):
+            if not is_library_file(frame.f_code.co_filename):
                 self._read_surroundings(frame)
         self._frames.clear()
         return result
@@ -119,7 +118,7 @@ class AnnotatedTracing(Tracing):
     def note(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
         out = super().note(op, values, settings)
         if self._leader is None:
-            self.notes.sites[self.steps[-1]] = self._rule_site or Site.here()
+            self.steps[-1].site = self._rule_site or Site.here()
             for frame in reversed(list(self._running_frames())):
                 self._frames[frame] = None
                 self._read_names(frame)
@@ -161,7 +160,7 @@ class AnnotatedTracing(Tracing):
                 yield from frames
                 return
             file = frame.f_code.co_filename
-            if not file.startswith(LIBRARY) or file.startswith(_WELL_NAMED):
+            if not is_library_file(file) or file.startswith(_WELL_NAMED):
                 frames.append(frame)
             frame = frame.f_back
 
@@ -170,7 +169,7 @@ class AnnotatedTracing(Tracing):
         for name, value in frame.f_locals.items():
             if not isinstance(tracer := value_of(value), Tracer) or not is_chosen(name):
                 continue
-            if not code.co_filename.startswith(LIBRARY):
+            if not is_library_file(code.co_filename):
                 self.notes.names.setdefault(tracer.symbol, name)
             elif name not in code.co_varnames[: code.co_argcount]:
                 self.notes.hints[tracer.symbol] = name
@@ -183,4 +182,5 @@ class AnnotatedTracing(Tracing):
         if code is getattr(self._fn, "__code__", None):
             outside |= {k: v for k, v in frame.f_locals.items() if k in code.co_freevars}
         self.outside |= outside
-        self.surroundings += reachable({**outside, **frame.f_locals, "literals": code.co_consts})
+        seen = ((name, value_of(x)) for name, x in named_within({**outside, **frame.f_locals}))
+        self.arrays += [(name, x) for name, x in seen if isinstance(x, np.ndarray)]

@@ -1,4 +1,4 @@
-"""Arrays as something to look at: unwrapped, measured, and shrunk to fit a page."""
+"""Arrays as something to look at: measured, and shrunk to fit a page."""
 
 import math
 from typing import Any

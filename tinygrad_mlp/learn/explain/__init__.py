@@ -1,22 +1,25 @@
-"""`explain`: a backward pass, recorded to be read."""
+"""`explain`: a backward pass, recorded to be read.
+
+recording.py watches the pass, steps.py puts it into formulas, and page/ draws it.
+"""
 
 from __future__ import annotations
 
 import html
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tinygrad_mlp.compiler.printer.names import one_line
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.sites import user_frame
-from tinygrad_mlp.learn.arrays import brief, rms
-from tinygrad_mlp.learn.names import one_line
-from tinygrad_mlp.learn.page import page
-from tinygrad_mlp.learn.recording import Recording
-from tinygrad_mlp.learn.steps import layers_of, steps_of
+from tinygrad_mlp.learn.explain.page import page
+from tinygrad_mlp.learn.explain.pictures import brief, rms
+from tinygrad_mlp.learn.explain.recording import Recording, Share
+from tinygrad_mlp.learn.explain.steps import steps_of
 
 
 class Walkthrough:
@@ -28,17 +31,18 @@ class Walkthrough:
 
     def grad(self, tensor: Tensor) -> Array:
         """The gradient at any Tensor of the graph, a weight or an intermediate result."""
-        vertex = self._recording.by_identity.get(id(getattr(tensor, "origin", None)))
-        if vertex is None or vertex.grad is None:
+        var = self._recording.var_of.get(tensor.origin) if isinstance(tensor, Tensor) else None
+        if var is None:
             raise ValueError(
                 "No gradient reaches this: it needs none, or the loss was not computed from it. "
                 "Pass the very Tensor that went into the loss, made with requires_grad=True."
             )
-        return np.array(vertex.grad)
+        return np.array(self._recording.grads[var])
 
     def gradient_sizes(self) -> dict[str, float]:
         """The root mean square of the gradient of each layer's weights, from first to last."""
-        return {v.name: rms(np.asarray(v.grad)) for v in layers_of(self._recording)}
+        names, grads = self._recording.names, self._recording.grads
+        return {names[var]: rms(grads[var]) for var in self._recording.layers()}
 
     def to_html(self) -> str:
         """One page that needs no network."""
@@ -50,30 +54,37 @@ class Walkthrough:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with each value and gradient."""
-        numbers = {vertex: number for number, vertex in enumerate(self._recording.vertices)}
+        names, values, grads = self._recording.names, self._recording.values, self._recording.grads
+        numbers = {var: number for number, var in enumerate(values)}
         lines = ["digraph {", "  node [shape=box];"]
-        for vertex, number in numbers.items():
+        for var, number in numbers.items():
             label = [
-                f"{vertex.name} = {vertex.node.op.name}" if vertex.node else vertex.name,
-                f"{vertex.value.shape}: {brief(vertex.value)}",
-                *([] if vertex.grad is None else [f"grad: {brief(vertex.grad)}"]),
+                f"{names[var]} = {var.op.name}" if var.op else names[var],
+                f"{var.shape}: {brief(values[var])}",
+                *([f"grad: {brief(grads[var])}"] if var in grads else []),
             ]
-            style = "rounded" if vertex.node else "dashed" if vertex.grad is None else "solid"
+            style = "rounded" if var.op else "solid" if var in grads else "dashed"
             lines.append(f"  n{number} [label={_dot_string(label)}, style={style}];")
-            lines += [f"  n{numbers[source]} -> n{number};" for source in vertex.inputs.values()]
+            lines += [f"  n{numbers[source]} -> n{number};" for source in var.sources]
         return "\n".join([*lines, "}\n"])
 
     def __repr__(self) -> str:
         rows = [("step", "pass", "where", "shape", "result", "formula")]
         for number, step in enumerate(self._steps, 1):
             first, *rest = step.formula.lines
-            if remarks := "; ".join(step.remarks):
+            if step.share and (remarks := "; ".join(self._remarks(step.share))):
                 first += f"  # {remarks}"
             shape, site = str(step.result.shape), one_line(str(step.site or ""))
             rows.append((str(number), step.phase, site, shape, brief(step.result), first))
             rows += [("", "", "", "", "", line) for line in rest]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _remarks(self, share: Share) -> Iterator[str]:
+        if share.summed_axes:
+            yield f"broadcast: summed from {share.returned.shape}"
+        if (count := len(self._recording.shares_of[share.source])) > 1:
+            yield f"share {share.order} of {count}"
 
     def _repr_html_(self) -> str:
         # In a frame of its own, the page shares no styles, names or keys with the notebook.

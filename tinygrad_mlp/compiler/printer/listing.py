@@ -6,15 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
+from tinygrad_mlp.compiler.printer.expressions import (
+    Code,
+    Precedence,
+    express,
+    literal,
+    subscript,
+    zeros,
+)
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.learn.expressions import Binding, Code, express, literal, subscript, zeros
 
 _LONGEST_EXPRESSION = 84
 
 
 class Line(NamedTuple):
     step: Var
-    text: str  # for a "assertion" step, the condition under which the check fails
+    text: str  # for an assertion, the condition under which the check fails
 
 
 class Listing:
@@ -68,7 +75,7 @@ class Listing:
         if condition.kind == "logical_not" and condition in self._inlined:
             self.lines.append(Line(step, self.code(condition.args[0]).text))
         else:
-            self.lines.append(Line(step, f"not {self.code(condition).at_least(Binding.SUM)}"))
+            self.lines.append(Line(step, f"not {self.code(condition).at_least(Precedence.SUM)}"))
 
     def _scatter(self, step: Var) -> None:
         """Adding into an array is the one step that takes statements."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
+from tinygrad_mlp.compiler.printer.generalize import Generalization
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.learn.annotate import AnnotatedTracing
-from tinygrad_mlp.learn.arguments import Arguments
-from tinygrad_mlp.learn.sizes import Generalization
+from tinygrad_mlp.learn.derive.arguments import Arguments
+from tinygrad_mlp.learn.derive.tracing import AnnotatedTracing
 
 _LARGE = 128  # rows; tried at once, whereas larger batches wait until they are met
 
@@ -42,13 +43,15 @@ class Batch:
                     self.checked.add(size)
         return size in self.checked
 
-    def has_same_arithmetic_for_one_row(self) -> bool:
-        """Its shapes cannot be compared, so the caller must also run the code on one row."""
+    def with_one_row(self) -> Batch | None:
+        """If one row has the same arithmetic. Its shapes differ, so the caller must run it too."""
         with suppress(Exception):
             traces = {**self._traces, 1: self._trace(1)}
             Generalization({size: _arithmetic(program) for size, program in traces.items()})
-            return True
-        return False
+            wider = copy(self)
+            wider.least, wider.checked = 1, self.checked | {1}
+            return wider
+        return None
 
     def _trace(self, size: int) -> Program:
         arguments = self._arguments.resized(self.members, size)

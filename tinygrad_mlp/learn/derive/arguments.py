@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.transforms import Argnums
-from tinygrad_mlp.engine.trees import Tree, leaves_with_paths, map_leaves, rebuild
+from tinygrad_mlp.engine.trees import Tree, leaves, leaves_with_paths, rebuild
 
 _MOST_BATCHES = 8  # each costs a trace or more, and a deep model has many arrays
 
@@ -21,7 +21,7 @@ class DeriveError(TypeError):
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placeholder:
     """The place of `Arguments.arrays[number]` among the arguments."""
 
     number: int
@@ -29,7 +29,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Arguments:
-    template: tuple[Tree, ...]  # the arguments, with a Slot for each array
+    template: tuple[Tree, ...]  # the arguments, with a Placeholder for each array
     arrays: list[Array]
     argnums: Argnums
     differentiated: frozenset[int]  # the numbers of the arrays whose gradients are wanted
@@ -53,15 +53,15 @@ class Arguments:
             if position in chosen:
                 differentiated.add(len(arrays))
                 leaf = float(leaf) if type(leaf) is int else leaf
-            template.append(Slot(len(arrays)))
+            template.append(Placeholder(len(arrays)))
             arrays.append(_as_array(leaf, position))
         return cls(rebuild(args, template), arrays, argnums, frozenset(differentiated))
 
     def holding(self, arrays: Sequence[Value]) -> tuple[Tree, ...]:
-        """The arguments, with `arrays` in the slots."""
-        return tuple(
-            map_leaves(lambda x: arrays[x.number] if isinstance(x, Slot) else x, self.template)
-        )
+        """The arguments, with `arrays` in place of the placeholders."""
+        given = leaves(self.template)
+        filled = [arrays[x.number] if isinstance(x, Placeholder) else x for x in given]
+        return tuple(rebuild(self.template, filled))
 
     def resized(self, batch: Collection[int], size: int) -> Arguments:
         """With `size` rows in the arrays of `batch`. Rows are repeated, so labels stay valid."""

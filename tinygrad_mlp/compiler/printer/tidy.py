@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from tinygrad_mlp.compiler.printer.generalize import SCALAR, Symbolic
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import Simplifier, scalar_of
-from tinygrad_mlp.learn.sizes import SCALAR, Varying
 
 
 class Tidier(Simplifier):
@@ -16,10 +16,11 @@ class Tidier(Simplifier):
         else:
             better = self._still_uniform(step)
         if better:
+            better.site = better.site or step.site
             return better
         # Folding would write out a whole array, or fix the batch size.
         foldable = all(source.constant is not None for source in step.sources)
-        if foldable and (step.shape or any(isinstance(arg, Varying) for arg in step.args)):
+        if foldable and (step.shape or any(isinstance(arg, Symbolic) for arg in step.args)):
             return self.keep(step)
         return super().rewrite(step)
 
@@ -74,7 +75,7 @@ class Tidier(Simplifier):
             return self.apply(
                 "divide", product, self.apply("multiply", product, top, other), bottom
             )
-        if scalar_of(factor) == 1 and isinstance(other, Varying):
+        if scalar_of(factor) == 1 and isinstance(other, Symbolic):
             return self.keep(Var((), product.dtype, SCALAR, (other,)))
         if scalar_of(factor) in (1, -1) and isinstance(other, Var):
             other = self.cast(other, product.dtype)
@@ -88,4 +89,4 @@ def _is(arg: Any, kind: str) -> bool:
 
 def _is_share(arg: Any) -> bool:
     """Whether `arg` is a constant over the batch size, as the gradient of a mean is."""
-    return _is(arg, "divide") and _is(arg.args[0], "constant") and isinstance(arg.args[1], Varying)
+    return _is(arg, "divide") and _is(arg.args[0], "constant") and isinstance(arg.args[1], Symbolic)

@@ -1,4 +1,8 @@
-"""`derive`: the backprop of a function, written out as plain NumPy."""
+"""`derive`: the backprop of a function, written out as plain NumPy.
+
+tracing.py traces the function on its arguments.py, batch.py frees that trace from its batch size,
+and source.py writes it out under the names of naming.py. captures.py watches what was copied in.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,21 @@ import numpy as np
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
-from tinygrad_mlp.engine.mode import no_grad, recording
-from tinygrad_mlp.engine.sites import LIBRARY, Site
+from tinygrad_mlp.engine.mode import recording, setting, transform
+from tinygrad_mlp.engine.sites import Site, is_library_file
 from tinygrad_mlp.engine.transforms import Argnums, value_and_grad
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
-from tinygrad_mlp.learn.annotate import AnnotatedTracing
-from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
-from tinygrad_mlp.learn.batch import Batch, find_batch
-from tinygrad_mlp.learn.captures import Captures
-from tinygrad_mlp.learn.source import Writer
+from tinygrad_mlp.learn.derive.arguments import Arguments, DeriveError, Placeholder
+from tinygrad_mlp.learn.derive.batch import Batch, find_batch
+from tinygrad_mlp.learn.derive.captures import Captures
+from tinygrad_mlp.learn.derive.source import Writer
+from tinygrad_mlp.learn.derive.tracing import AnnotatedTracing
 
 _REPEATS = 8  # two draws of a small random mask are too often the same
+_PLAIN = (
+    "Derived code is plain NumPy, so no gradient flows through it. Differentiate the function "
+    "itself, or tg.value_and_grad of it; for the values alone, use .numpy()."
+)
 
 
 class Backprop:
@@ -50,7 +58,7 @@ class Backprop:
         self._captures.require_unchanged()
         result = self._function(*map_leaves(_as_numpy, args))  # which checks the shapes
         if self._batch:
-            place = leaves(self._arguments.template).index(Slot(self._batch.members[0]))
+            place = leaves(self._arguments.template).index(Placeholder(self._batch.members[0]))
             if not self._batch.fits(size := len(leaves(args)[place])):
                 raise ValueError(
                     f"Derived for other batch sizes: with {size} rows the function does something "
@@ -79,6 +87,8 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
     """
     arguments = Arguments.of(args, argnums, floats_vary=True)
     expected = _eager(fn, args, argnums)  # before tracing, so that a mistake gets its usual error
+    if any(isinstance(result, Tensor) for result in leaves(expected)):
+        raise DeriveError(f"The function captures a Tensor that is being differentiated. {_PLAIN}")
     try:
         trace = _trace(fn, arguments)
     except DeriveError:  # it may need its Python floats as they are
@@ -86,15 +96,14 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
         trace = _trace(fn, arguments)
     _require_repeatable(fn, arguments, trace)
     batch = find_batch(fn, arguments)
-    if batch and batch.least == 2 and batch.has_same_arithmetic_for_one_row():
-        batch.least, batch.checked = 1, batch.checked | {1}
+    if batch and batch.least == 2 and (wider := batch.with_one_row()):
         one_row = arguments.resized(batch.members, 1)
         row = one_row.holding(one_row.arrays)
-        if not _agrees(Backprop(fn, arguments, trace, batch), row, _eager(fn, row, argnums)):
-            batch.least, batch.checked = 2, batch.checked - {1}
-    backprop = Backprop(
-        fn, arguments, trace, batch if batch and batch.rows >= batch.least else None
-    )
+        if _agrees(Backprop(fn, arguments, trace, wider), row, _eager(fn, row, argnums)):
+            batch = wider
+    if batch and batch.rows < batch.least:
+        batch = None
+    backprop = Backprop(fn, arguments, trace, batch)
     cases = [(args, expected), *_other_cases(fn, backprop, args, argnums)]
     if not all(_agrees(backprop, *case) for case in cases):
         raise DeriveError(
@@ -128,10 +137,12 @@ def _eager(fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums) -> 
     """The value and the gradient that derived code must reproduce."""
 
     def with_arrays(convert: Callable[..., Any]) -> Tree:
-        return map_leaves(lambda x: convert(x) if isinstance(x, np.ndarray) else x, args)
+        return map_leaves(lambda x: convert(x) if isinstance(x, np.ndarray) else x, plain)
 
-    differentiated = value_and_grad(fn, argnums)
-    with no_grad(), np.errstate(all="ignore"):
+    plain, differentiated = map_leaves(value_of, args), value_and_grad(fn, argnums)
+    # Captured weights are constants, unless an enclosing transform needs their gradient.
+    is_nested = recording.get() and transform.get() is not None
+    with setting(recording, is_nested), np.errstate(all="ignore"):
         try:
             return differentiated(*with_arrays(np.copy))
         except (TypeError, AttributeError, ValueError) as error:
@@ -147,7 +158,7 @@ def _eager(fn: Callable[..., Any], args: tuple[Tree, ...], argnums: Argnums) -> 
 def _cited(error: Exception) -> str:
     """The error's message, after the user's line that caused it."""
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in frames[::-1] if not f.filename.startswith(LIBRARY)), frames[-1])
+    frame = next((f for f in frames[::-1] if not is_library_file(f.filename)), frames[-1])
     site = Site(frame.filename, frame.lineno or 0)
     return f"It stops at {site}:\n    {site.text}\n{error.__cause__ or error}"
 
@@ -195,8 +206,5 @@ def _agrees(backprop: Backprop, args: tuple[Tree, ...], expected: Tree) -> bool:
 
 def _as_numpy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and leaf.requires_grad and recording.get():
-        raise NotRecordableError(
-            "Derived code is plain NumPy, so no gradient flows through it. Differentiate the "
-            "function itself, or tg.value_and_grad of it; for the values alone, pass .numpy()."
-        )
+        raise NotRecordableError(_PLAIN)
     return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf

@@ -5,28 +5,29 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.compiler.printer.expressions import Code, express, literal, numpy_name
+from tinygrad_mlp.compiler.printer.generalize import Generalization
+from tinygrad_mlp.compiler.printer.listing import Line, Listing
+from tinygrad_mlp.compiler.printer.names import Namer, identifier, one_line
+from tinygrad_mlp.compiler.printer.tidy import Tidier
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.trees import Tree, leaves
-from tinygrad_mlp.learn.annotate import AnnotatedTracing
-from tinygrad_mlp.learn.arguments import Arguments, DeriveError, Slot
-from tinygrad_mlp.learn.batch import Batch
-from tinygrad_mlp.learn.expressions import Code, express, literal, numpy_name
-from tinygrad_mlp.learn.listing import Line, Listing
-from tinygrad_mlp.learn.names import Namer, identifier, one_line
-from tinygrad_mlp.learn.naming import Naming
-from tinygrad_mlp.learn.sizes import Generalization
-from tinygrad_mlp.learn.tidy import Tidier
+from tinygrad_mlp.learn.derive.arguments import Arguments, DeriveError, Placeholder
+from tinygrad_mlp.learn.derive.batch import Batch
+from tinygrad_mlp.learn.derive.naming import Naming
+from tinygrad_mlp.learn.derive.tracing import AnnotatedTracing
 from tinygrad_mlp.ops.define import OPS
 
 MOST_CAPTURED = 10_000  # elements of one array that the function captures
 _WIDTH = 100
+_wrapped = partial(textwrap.wrap, width=_WIDTH - 4, break_long_words=False, break_on_hyphens=False)
 _BREAK = "\0"  # a space within brackets, where a long line may be folded
 _COMMA = f",{_BREAK}"
 _RESERVED = ("np", "n", "check", "len", "list", "float", "ValueError")
@@ -86,7 +87,7 @@ class Writer:
         for step in self.program.steps:
             if step.op and step.kind == "foreign" and not numpy_name(step.op):
                 raise DeriveError(
-                    f"The forward function of {step.op.name} ({self.notes.sites.get(step)}) "
+                    f"The forward function of {step.op.name} ({step.site}) "
                     "cannot be traced, so it cannot be written out. Write it with NumPy functions "
                     "that Tensors support."
                 )
@@ -96,24 +97,19 @@ class Writer:
         title = self.title or "the function"
         text = f'"""The value of {title} and its gradient with respect to {chosen}'
         if not self.batch:
-            return textwrap.wrap(f'{text}, for these shapes only."""', _WIDTH - 4)
+            return _wrapped(f'{text}, for these shapes only."""')
         sizes = ", ".join(map(str, sorted(self.batch.checked)))
         scope = f"Checked for n = {sizes}; right for another n only if {title} treats it alike."
-        return [
-            *textwrap.wrap(f"{text}.", _WIDTH - 4),
-            "",
-            *textwrap.wrap(scope, _WIDTH - 4),
-            '"""',
-        ]
+        return [*_wrapped(f"{text}."), "", *_wrapped(scope), '"""']
 
     def _unpack(self, name: str, tree: Tree) -> Iterator[str]:
         """Give each array in `tree` a variable, and check that the rest is as it was."""
-        if isinstance(tree, Slot):
+        if isinstance(tree, Placeholder):
             self.inputs[self.program.inputs[tree.number]] = name
             if not self.arguments.arrays[tree.number].ndim:
                 is_float = self.arguments.arrays[tree.number].dtype == np.float64
                 yield f"{name} = np.asarray({name}{', float' * is_float})"
-        elif not any(isinstance(leaf, Slot) for leaf in leaves(tree)):
+        elif not any(isinstance(leaf, Placeholder) for leaf in leaves(tree)):
             differs = f"{name} is not None" if tree is None else f"{name} != {literal(tree)}"
             yield from _raise_if(differs, f"Derived for {name} = {tree!r}.")
         else:
@@ -133,7 +129,7 @@ class Writer:
 
     def _part_name(self, whole: str, key: Any, part: Tree) -> str:
         wish = key if isinstance(key, str) else f"{whole}_{key}"
-        if isinstance(part, Slot):
+        if isinstance(part, Placeholder):
             wish = self.notes.names.get(self.program.inputs[part.number], wish)
         return self.namer.fresh(identifier(wish))
 
@@ -159,34 +155,27 @@ class Writer:
             return []
         remark = "What the function takes from outside is fixed as it was when this was derived"
         remark += f": {', '.join(names)}." if names else "."
-        return textwrap.wrap(one_line(remark), _WIDTH, initial_indent="# ", subsequent_indent="# ")
+        return [f"# {line}" for line in _wrapped(one_line(remark))]
 
     def _constants(self, captured: dict[Var, Any]) -> Iterator[str]:
         used = {source for step in self.program.steps for source in step.sources}
         for var in filter(used.__contains__, captured):
-            wish = next(
-                (name for name, value in self.trace.surroundings if _equal(value, captured[var])),
-                "constant",
+            held = (
+                name for name, value in self.trace.arrays if np.array_equal(value, captured[var])
             )
+            wish = next(held, "constant")
             if var.size > MOST_CAPTURED:
                 raise DeriveError(
                     f"The function captures an array of shape {var.shape} ({wish}), and at most "
                     f"{MOST_CAPTURED:,} elements are written into source. Pass it as an argument."
                 )
             self.inputs[var] = self.namer.fresh(identifier(wish))
-            assignment = f"{self.inputs[var]} = {literal(captured[var])}"
-            yield textwrap.fill(
-                assignment,
-                _WIDTH,
-                subsequent_indent="    ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+            yield "\n    ".join(_wrapped(f"{self.inputs[var]} = {literal(captured[var])}"))
 
     def _passes(self) -> Iterator[str]:
         value, *gradients = self.program.outputs
         chosen = tuple(self.arguments.template[k] for k in np.atleast_1d(self.arguments.argnums))
-        wanted = [self.program.inputs[slot.number] for slot in leaves(chosen)]
+        wanted = [self.program.inputs[leaf.number] for leaf in leaves(chosen)]
         forward = Program([], self.program.steps, [value]).pruned().steps
         in_forward = set(forward)
         backward = [step for step in self.program.steps if step not in in_forward]
@@ -202,7 +191,7 @@ class Writer:
         cited = None
         for line in listing.lines:
             if line.step not in in_forward:
-                site = self.notes.sites.get(line.step, cited)
+                site = line.step.site or cited
                 if site and site != cited and site.text:
                     yield f"# line {site.line}: {one_line(site.text)}"
                 cited = site
@@ -214,10 +203,10 @@ class Writer:
     def _statement(self, line: Line) -> list[str]:
         if line.step.kind != "assertion":
             return [line.text]
-        site = self.notes.sites[line.step]
+        problem = "Invalid labels or weights for the call"
         if line.step in self.notes.branches:
-            return _raise_if(line.text, f"Derived for the other side of the branch at {site}.")
-        return _raise_if(line.text, f"Invalid labels or weights for the call at {site}.")
+            problem = "Derived for the other side of the branch"
+        return _raise_if(line.text, f"{problem} at {line.step.site}.")
 
     def _gloss(self, step: Var, listing: Listing) -> str:
         """A comment that puts `softmax(logits)` back where the line spells it out."""
@@ -276,10 +265,6 @@ def _raise_if(condition: str, message: str) -> list[str]:
     if '"' not in message:
         quoted = f'"{quoted[1:-1]}"'
     return [f"if {condition}:", f"    raise ValueError({quoted})"]
-
-
-def _equal(value: Any, array: Any) -> bool:
-    return isinstance(value_of(value), np.ndarray) and np.array_equal(value_of(value), array)
 
 
 def _display(tree: Tree, codes: Iterator[str]) -> str:

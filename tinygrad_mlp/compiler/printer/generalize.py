@@ -36,7 +36,7 @@ class MismatchError(Exception):
     """The traces differ in a way that no formula in the batch size accounts for."""
 
 
-class Varying:
+class Symbolic:
     """A number that depends on the batch size. It prints as its formula in `n`."""
 
     formula: str
@@ -49,11 +49,11 @@ class Varying:
         return self.formula
 
 
-class _Whole(Varying, int):
+class _Whole(Symbolic, int):
     pass
 
 
-class _Real(Varying, float):
+class _Real(Symbolic, float):
     pass
 
 
@@ -79,7 +79,7 @@ class Generalization:
     def _var(self, group: Sequence[Var]) -> Var:
         _same([(var.op, var.dtype) for var in group])
         shape, args, settings = self._merge([(v.shape, v.args, v.settings) for v in group])
-        general = Var(shape, group[0].dtype, group[0].op, args, settings)
+        general = Var(shape, group[0].dtype, group[0].op, args, settings, site=group[0].site)
         self.replacement.update(dict.fromkeys(group, general))
         return general
 
@@ -160,7 +160,7 @@ def _side_by_side(sequences: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
     return list(zip(*sequences, strict=True))
 
 
-def _polynomial(sizes: Sequence[int], values: Sequence[int]) -> Varying:
+def _polynomial(sizes: Sequence[int], values: Sequence[int]) -> Symbolic:
     """`a n² + b n + c` through the first three points, if it passes through the others too."""
     (n0, n1, n2), (v0, v1, v2) = sizes[:3], values[:3]
     slope = (v1 - v0) // (n1 - n0)
@@ -174,7 +174,7 @@ def _polynomial(sizes: Sequence[int], values: Sequence[int]) -> Varying:
     return _Whole(a * _GENERIC**2 + b * _GENERIC + c).written(formula)
 
 
-def _multiple(sizes: Sequence[int], values: Sequence[float], epsilon: Any) -> Varying:
+def _multiple(sizes: Sequence[int], values: Sequence[float], epsilon: Any) -> Symbolic:
     """A number times or over one of the usual factors, as in `0.01 / (2 * len(x))`."""
     for text, factor in _FACTORS.items():
         for sign, power in (("*", 1), ("/", -1)):

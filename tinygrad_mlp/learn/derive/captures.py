@@ -15,8 +15,8 @@ import numpy as np
 
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.sites import LIBRARY
-from tinygrad_mlp.learn.annotate import AnnotatedTracing
-from tinygrad_mlp.learn.arguments import Arguments
+from tinygrad_mlp.learn.derive.arguments import Arguments
+from tinygrad_mlp.learn.derive.tracing import AnnotatedTracing
 
 _MOST_NAMES = 4
 _NOT_THE_USERS = (LIBRARY, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))

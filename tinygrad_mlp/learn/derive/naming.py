@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Mapping, Sequence
 
+from tinygrad_mlp.compiler.printer.names import Namer, identifier
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.learn.annotate import Notes
-from tinygrad_mlp.learn.names import Namer, identifier
+from tinygrad_mlp.learn.derive.tracing import Notes
 
 _NOUNS = {
     "add": "total",

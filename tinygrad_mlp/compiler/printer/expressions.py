@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.compiler.printer.generalize import ARANGE, EYE, SCALAR, Symbolic
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.engine.core import Op
-from tinygrad_mlp.learn.sizes import ARANGE, EYE, SCALAR, Varying
 from tinygrad_mlp.ops.indexing import Slot
 
 
-class Binding(IntEnum):
+class Precedence(IntEnum):
     """How tightly an expression holds together, loosest first."""
 
     COMPARISON = auto()
@@ -29,22 +29,22 @@ class Binding(IntEnum):
 
 class Code(NamedTuple):
     text: str
-    binding: Binding = Binding.ATOM
+    precedence: Precedence = Precedence.ATOM
     operator: str = ""
 
-    def at_least(self, binding: int) -> str:
+    def at_least(self, precedence: int) -> str:
         """The text, in brackets unless it holds together this tightly without."""
-        return self.text if self.binding >= binding else f"({self.text})"
+        return self.text if self.precedence >= precedence else f"({self.text})"
 
 
 _OPERATORS = {
-    kind: (symbol, binding)
-    for binding, symbols in {
-        Binding.COMPARISON: {"less": "<", "less_equal": "<=", "equal": "=="}
+    kind: (symbol, precedence)
+    for precedence, symbols in {
+        Precedence.COMPARISON: {"less": "<", "less_equal": "<=", "equal": "=="}
         | {"greater": ">", "greater_equal": ">=", "not_equal": "!="},
-        Binding.BITWISE: {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
-        Binding.SUM: {"add": "+", "subtract": "-"},
-        Binding.PRODUCT: {"multiply": "*", "divide": "/", "matmul": "@"}
+        Precedence.BITWISE: {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+        Precedence.SUM: {"add": "+", "subtract": "-"},
+        Precedence.PRODUCT: {"multiply": "*", "divide": "/", "matmul": "@"}
         | {"floor_divide": "//", "remainder": "%"},
     }.items()
     for kind, symbol in symbols.items()
@@ -67,7 +67,7 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     assert step.op is not None
     args = [_operand(arg, step, code_of) for arg in step.args]
     if step.kind == "add" and _is_signed(step.args[1], args[1]) and step.dtype.kind == "f":
-        return _binary("-", Binding.SUM, args[0], _negated(step.args[1], args[1]))
+        return _binary("-", Precedence.SUM, args[0], _negated(step.args[1], args[1]))
     if step.kind in _OPERATORS:
         return _binary(*_OPERATORS[step.kind], *args)
     if step.op is SCALAR:
@@ -77,12 +77,12 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
         usual = int if step.op is ARANGE else float
         return _call(f"np.{step.op.name}", [*lengths, *_dtype_unless(usual, step)])
 
-    subject, texts = args[0].at_least(Binding.ATOM), [arg.text for arg in args]
+    subject, texts = args[0].at_least(Precedence.ATOM), [arg.text for arg in args]
     match step.kind:
         case "negative":
             return _negated(step.args[0], args[0])
         case "power":
-            return Code(f"{subject}**{args[1].at_least(Binding.SIGN)}", Binding.POWER)
+            return Code(f"{subject}**{args[1].at_least(Precedence.SIGN)}", Precedence.POWER)
         case "index":
             return Code(f"{subject}[{subscript(step.settings['key'], texts[1:])}]")
         case "transpose":
@@ -145,7 +145,7 @@ def _operand(arg: Any, step: Var, code_of: Callable[[Var], Code]) -> Code:
     if not isinstance(arg, Var):
         return _number(arg)
     # A plain 2.0 will do for np.float32(2.0) where another operand sets the dtype.
-    operands = step.sources[step.kind == "where" :] if step.is_elementwise else []
+    operands = step.sources[step.kind == "where" :] if step.is_elementwise and not arg.shape else []
     if arg.constant is not None and any(
         other.constant is None and other.dtype == arg.dtype for other in operands
     ):
@@ -159,12 +159,12 @@ def _negated(arg: Any, code: Code) -> Code:
         return code._replace(text=code.text[1:])
     if code.operator in _FACTOR_OPERATORS and _starts_with_float(arg):
         return code._replace(text=f"-{code.text}")
-    return Code(f"-{code.at_least(Binding.POWER)}", Binding.SIGN)
+    return Code(f"-{code.at_least(Precedence.POWER)}", Precedence.SIGN)
 
 
 def _is_signed(arg: Any, code: Code) -> bool:
     """Whether `code` begins with a minus sign that governs all of it."""
-    is_one_term = code.binding == Binding.SIGN or code.operator in _FACTOR_OPERATORS
+    is_one_term = code.precedence == Precedence.SIGN or code.operator in _FACTOR_OPERATORS
     return code.text.startswith("-") and is_one_term and _starts_with_float(arg)
 
 
@@ -179,17 +179,17 @@ def _starts_with_float(product: Any) -> bool:
 
 def _number(number: Any) -> Code:
     text = literal(number)
-    if isinstance(number, Varying) and text != "n":
-        return Code(text, Binding.SUM if " + " in text or " - " in text else Binding.PRODUCT)
-    return Code(text, Binding.SIGN if text.startswith("-") else Binding.ATOM)
+    if isinstance(number, Symbolic) and text != "n":
+        return Code(text, Precedence.SUM if " + " in text or " - " in text else Precedence.PRODUCT)
+    return Code(text, Precedence.SIGN if text.startswith("-") else Precedence.ATOM)
 
 
-def _binary(symbol: str, binding: Binding, left: Code, right: Code) -> Code:
+def _binary(symbol: str, precedence: Precedence, left: Code, right: Code) -> Code:
     # Python needs no brackets in `a @ b * c` or `a & b | c`, but a reader does.
     chains = left.operator == symbol or {left.operator, symbol} <= {"", "+", "-", "*", "/"}
-    chains = chains and binding > Binding.COMPARISON
-    text = f"{left.at_least(binding + (not chains))} {symbol} {right.at_least(binding + 1)}"
-    return Code(text, binding, symbol)
+    chains = chains and precedence > Precedence.COMPARISON
+    text = f"{left.at_least(precedence + (not chains))} {symbol} {right.at_least(precedence + 1)}"
+    return Code(text, precedence, symbol)
 
 
 def _call(function: str, arguments: Iterable[str]) -> Code:

@@ -7,14 +7,15 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.learn.arrays import number, picture, rms
-from tinygrad_mlp.learn.page.layout import lay_out
-from tinygrad_mlp.learn.recording import Recording, Share, Vertex
-from tinygrad_mlp.learn.steps import Step, layers_of
+from tinygrad_mlp.learn.explain.page.layout import lay_out
+from tinygrad_mlp.learn.explain.pictures import number, picture, rms
+from tinygrad_mlp.learn.explain.recording import Recording, Share
+from tinygrad_mlp.learn.explain.steps import WalkStep
 
 
-def page(recording: Recording, steps: Sequence[Step]) -> str:
+def page(recording: Recording, steps: Sequence[WalkStep]) -> str:
     def read(name: str) -> str:
         return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
@@ -31,16 +32,16 @@ class _Data:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.numbers = {vertex: number for number, vertex in enumerate(recording.vertices)}
+        self.numbers = {var: number for number, var in enumerate(recording.values)}
         self.pictures: list[dict[str, Any]] = []
         self._pictured: dict[int, int] = {}
 
-    def of(self, steps: Sequence[Step]) -> dict[str, Any]:
-        places = lay_out(self.recording.vertices)
+    def of(self, steps: Sequence[WalkStep]) -> dict[str, Any]:
+        places = lay_out(list(self.numbers))
         return {
-            "vertices": [self._vertex(v) | places[v]._asdict() for v in self.recording.vertices],
+            "vertices": [self._vertex(var) | places[var]._asdict() for var in self.numbers],
             "steps": list(map(self._step, steps)),
-            "layers": list(map(self._layer, layers_of(self.recording))),
+            "layers": list(map(self._layer, self.recording.layers())),
             "arrays": self.pictures,
         }
 
@@ -50,21 +51,21 @@ class _Data:
             self.pictures.append(picture(array))
         return self._pictured.get(id(array))
 
-    def _vertex(self, vertex: Vertex) -> dict[str, Any]:
+    def _vertex(self, var: Var) -> dict[str, Any]:
         return {
-            "name": vertex.name,
-            "op": vertex.node.op.name if vertex.node else None,
-            "inputs": [self.numbers[source] for source in vertex.inputs.values()],
-            "value": self._array(vertex.value),
-            "grad": self._array(vertex.grad),
+            "name": self.recording.names[var],
+            "op": var.op and var.op.name,
+            "inputs": [self.numbers[source] for source in var.sources],
+            "value": self._array(self.recording.values[var]),
+            "grad": self._array(self.recording.grads.get(var)),
         }
 
-    def _step(self, step: Step) -> dict[str, Any]:
+    def _step(self, step: WalkStep) -> dict[str, Any]:
         return {
             "phase": step.phase,
-            "vertex": self.numbers[step.vertex],
+            "vertex": self.numbers[step.var],
             "formula": step.formula.lines,
-            "reads": [self.numbers[vertex] for vertex in step.formula.reads],
+            "reads": [self.numbers[var] for var in step.formula.reads],
             "site": step.site and {"place": str(step.site), "text": step.site.text},
             "share": step.share and self._share(step.share),
         }
@@ -72,15 +73,14 @@ class _Data:
     def _share(self, share: Share) -> dict[str, Any]:
         return {
             "source": self.numbers[share.source],
-            "input": list(share.consumer.inputs).index(share.position),
+            "input": sum(isinstance(arg, Var) for arg in share.consumer.args[: share.position]),
             "summedAxes": share.summed_axes,
             "returned": self._array(share.returned if share.summed_axes else None),
             "amount": self._array(share.amount),
             "total": self._array(share.total),
         }
 
-    def _layer(self, vertex: Vertex) -> dict[str, Any]:
-        assert vertex.grad is not None
-        size = rms(vertex.grad)
+    def _layer(self, var: Var) -> dict[str, Any]:
+        size = rms(self.recording.grads[var])
         exponent = math.log10(size) if 0 < size < math.inf else None
-        return {"vertex": self.numbers[vertex], "size": number(size), "exponent": exponent}
+        return {"vertex": self.numbers[var], "size": number(size), "exponent": exponent}
