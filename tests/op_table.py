@@ -16,8 +16,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import tinygrad_mlp as tg
+from tinygrad_mlp.ops.elementwise import corner
 from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.ops.normal import normal_cdf
+from tinygrad_mlp.ops.norms import unit
 
 ANY, POSITIVE, SMALL = (-2.0, 2.0), (0.5, 2.5), (-0.9, 0.9)
 
@@ -244,6 +246,7 @@ _ROWS = {
         case(lambda x: np.average(x, 1), (2, 3)),
         case(lambda x, w: np.average(x, weights=w), (2, 3), (2, 3), domain=POSITIVE),
         case(lambda x, w: np.average(x, -2, w, keepdims=True), (2, 3, 2), (3,), domain=POSITIVE),
+        case(lambda x, w: np.average(x, (2, 0), w), (2, 3, 4), (4, 2), domain=POSITIVE),
     ],
     "cumsum": [*unary(np.cumsum), *each(lambda x: x.cumsum(-2), [(2, 3, 2)], [(0, 2)])],
     "norm": [
@@ -258,6 +261,9 @@ _ROWS = {
             for order in ("fro", 1, -1, np.inf, -np.inf)
         ),
     ],
+    "p_norm": [case(lambda x: np.linalg.norm(x, 2.5, -1), (2, 3))],
+    "unit": [case(lambda x: x / unit(x, axis=0, p=2), (3, 2), oracle=lambda x: x)],
+    "corner": unary(lambda x: corner(x * x, x > 2), oracle=lambda x: x * x),
     # Products
     "matmul": [
         *each(np.matmul, [(2, 3), (3, 4)], [(3,), (3,)], [(2, 3), (3,)], [(3,), (3, 2)]),

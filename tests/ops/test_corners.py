@@ -171,3 +171,42 @@ def test_a_silent_relu_passes_no_gradient_however_large():
     with np.errstate(divide="ignore"):
         slope = tg.grad(lambda x: np.sqrt(tg.relu(x)).sum())(np.array([-1.0, 4.0]))
     assert slope.tolist() == [0, 0.25]
+
+
+SMOOTHED_CORNERS = {
+    "norm": (lambda x: np.linalg.norm(x) ** 2, [0, 0], 2 * np.eye(2)),
+    "norm times itself": (lambda x: np.linalg.norm(x) * np.linalg.norm(x), [0], [[2]]),
+    "cosine of a norm": (lambda x: np.cos(np.linalg.norm(x)), [0, 0], -np.eye(2)),
+    "norm of a square": (lambda x: np.linalg.norm(x * x), [0], [[2]]),
+    "std": (lambda x: np.std(x) ** 2, [2, 2], [[0.5, -0.5], [-0.5, 0.5]]),
+    "abs": (lambda x: np.sum(abs(x) ** 2), [0, 1], 2 * np.eye(2)),
+    **{
+        f"{p}-norm": (lambda x, p=p: np.linalg.norm(x, p) ** 2, [0], [[2]])
+        for p in (1, 1.5, 3, INF, -INF)
+    },
+}
+
+
+@pytest.mark.parametrize(("fn", "x", "expected"), SMOOTHED_CORNERS.values(), ids=SMOOTHED_CORNERS)
+def test_curvature_at_a_smoothed_corner_is_right_or_nan(fn, x, expected):
+    x = np.array(x, float)
+    assert np.isfinite(tg.grad(fn)(x)).all()
+    assert np.isfinite(tg.jvp(fn, [x], [np.ones_like(x)])[1])
+    with np.errstate(all="ignore"):
+        curvature = tg.hessian(fn)(x)
+    assert np.all(np.isnan(curvature) | np.isclose(curvature, expected))
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (abs, [0, 0]),
+        (lambda x: np.log1p(abs(x)), [0, -1 / 9]),
+        (lambda x: np.where(abs(x) < 1, x * x / 2, abs(x) - 0.5), [1, 0]),
+        (lambda x: tg.huber(x, np.zeros(2), "sum"), [1, 0]),
+        (np.linalg.norm, [0.5, 0]),
+        (lambda x: np.linalg.norm(x, 4), [0, 0]),
+    ],
+)
+def test_other_zeros_keep_a_finite_curvature(fn, expected):
+    assert_allclose(tg.hessian(summed(fn))(np.array([0.0, 2.0])), np.diag(expected), atol=1e-15)

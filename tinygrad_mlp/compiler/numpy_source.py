@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.batch_axis import row_wise
+from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.sums import accumulator, sum_over
 
 _NARROW = 12  # rows shorter than this leave NumPy's loops more overhead than work
 _SMALL_PRODUCT = 1 << 18  # multiplications; np.dot starts sooner, but first zeroes its result
@@ -71,10 +73,13 @@ class Source:
             self._lines.append(f"{self._name(out)}[...] = {self._name(args[0])}")
         elif step.kind == "matmul" and all(arg.ndim == 2 for arg in step.args):
             self._add_product(args[0], args[1], out)
+        elif step.kind == "sum" and _needs_wider_total(step):
+            self._call(sum_over, args[0], step.settings["axis"], True, into=out)
         elif step.kind == "sum" and step.dtype.kind == "f" and _is_small_matrix(args[0]):
             self._add_sum(args[0], out)
-        elif step.kind in ("sum", "max", "min"):
-            self._call(forward, args[0], step.settings["axis"], None, out, True)
+        elif step.kind in COMBINERS:
+            reduce = getattr(np, COMBINERS[step.kind]).reduce
+            self._call(reduce, args[0], step.settings["axis"], None, out, True)
         elif step.kind == "where" and _is_zero(step.args[2]) and step.dtype.char in "fd":
             # Bits times 0 or 1 choose exactly, without the branch on which np.where stumbles.
             bits = np.dtype(f"i{step.dtype.itemsize}")
@@ -133,6 +138,10 @@ class Source:
 
 def _is_zero(arg: Any) -> bool:
     return isinstance(arg, Var) and arg.constant is not None and not any(arg.constant.tobytes())
+
+
+def _needs_wider_total(step: Var) -> bool:
+    return accumulator(step.dtype, step.sources[0].size // max(step.size, 1)) != step.dtype
 
 
 def _is_small_matrix(place: Place) -> bool:

@@ -28,6 +28,13 @@ def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
     return grad * gate * (1 + _finite(x) * (1 - gate))
 
 
+def _logaddexp_share(x: Value, y: Value) -> Value:
+    """The part of `exp(x) + exp(y)` that is `exp(x)`: none at -inf, even if `y` is -inf too."""
+    if not any(isinstance(term, int | float) and term > -np.inf for term in (x, y)):
+        y = np.where(x == -np.inf, 0, y)
+    return sigmoid_op(x - y)
+
+
 _activation = partial(op, elementwise=True)
 relu_op = _activation(
     "relu", lambda x: np.maximum(x, 0), lambda grad, out, x: np.where(out > 0, grad, 0)
@@ -51,8 +58,8 @@ gelu_op = _activation(
 )
 logaddexp = ufunc_op(
     np.logaddexp,
-    lambda grad, out, x, y: grad * sigmoid_op(x - y),
-    lambda grad, out, x, y: grad * sigmoid_op(y - x),
+    lambda grad, out, x, y: grad * _logaddexp_share(x, y),
+    lambda grad, out, x, y: grad * _logaddexp_share(y, x),
 )
 
 

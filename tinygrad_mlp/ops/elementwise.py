@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, implements
+from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value, implements
 from tinygrad_mlp.ops.define import op, ufunc_op
 
 subtract = ufunc_op(np.subtract, lambda grad, out, x, y: grad, lambda grad, out, x, y: -grad)
@@ -21,7 +21,6 @@ remainder = ufunc_op(
     np.remainder, lambda grad, out, x, y: grad, lambda grad, out, x, y: -grad * (x // y)
 )
 negative = ufunc_op(np.negative, lambda grad, out, x: -grad)
-absolute = ufunc_op(np.absolute, lambda grad, out, x: grad * np.sign(x))
 square = ufunc_op(np.square, lambda grad, out, x: grad * 2 * x)
 sqrt = ufunc_op(np.sqrt, lambda grad, out, x: grad / (2 * out))
 reciprocal = ufunc_op(np.reciprocal, lambda grad, out, x: -grad * out * out)
@@ -30,14 +29,43 @@ exp = ufunc_op(np.exp, lambda grad, out, x: grad * out)
 expm1 = ufunc_op(np.expm1, lambda grad, out, x: grad * np.exp(x))
 log = ufunc_op(np.log, lambda grad, out, x: grad / x)
 log1p = ufunc_op(np.log1p, lambda grad, out, x: grad / (1 + x))
-log2 = ufunc_op(np.log2, lambda grad, out, x: grad / (x * math.log(2)))
-log10 = ufunc_op(np.log10, lambda grad, out, x: grad / (x * math.log(10)))
+log2 = ufunc_op(np.log2, lambda grad, out, x: grad / x / math.log(2))
+log10 = ufunc_op(np.log10, lambda grad, out, x: grad / math.log(10) / x)
 sin = ufunc_op(np.sin, lambda grad, out, x: grad * np.cos(x))
 cos = ufunc_op(np.cos, lambda grad, out, x: -grad * np.sin(x))
 tan = ufunc_op(np.tan, lambda grad, out, x: grad * (1 + out * out))
-arctan = ufunc_op(np.arctan, lambda grad, out, x: grad / (1 + x * x))
 sinh = ufunc_op(np.sinh, lambda grad, out, x: grad * np.cosh(x))
 cosh = ufunc_op(np.cosh, lambda grad, out, x: grad * np.sinh(x))
+
+
+def _arctan_rule(grad: Value, out: Value, x: Value) -> Value:
+    """`grad / (1 + x * x)`. Far from 0 it is written in `1 / x`, whose square cannot overflow."""
+    is_far = abs(x) > 1
+    inverse = 1 / np.where(is_far, x, 1)
+    return grad * inverse * inverse / (1 + np.square(np.where(is_far, inverse, x)))
+
+
+arctan = ufunc_op(np.arctan, _arctan_rule)
+
+# The slope at a corner is 0 by convention. Differentiating the convention would give x**2, written
+# as abs(x)**2, a second derivative of 0. So this op, which sets the slope, has NaN for its own.
+corner = op(
+    "corner",
+    lambda slope, at: np.where(at, 0, slope),
+    lambda grad, out, slope, at: np.where(at, np.nan, grad),
+    None,
+    elementwise=True,
+)
+
+
+def _absolute_rule(grad: Value, out: Value, x: Value) -> Value:
+    if not getattr(grad, "requires_grad", False):  # then nothing curves on either side of 0
+        return grad * np.sign(x)
+    is_smoothed = (x == 0) & (grad == 0)  # by what comes after, such as a square
+    return grad * corner(np.where(is_smoothed, x, np.sign(x)), is_smoothed)
+
+
+absolute = ufunc_op(np.absolute, _absolute_rule)
 
 
 def _power_base_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
@@ -90,7 +118,10 @@ cast = op(
     primitive=True,
 )
 
-implements(np.fabs)(absolute)
+
+@implements(np.fabs)
+def _fabs(x: Value) -> Value:
+    return absolute(x if x.dtype.kind == "f" else x.astype(np.result_type(x.dtype, np.float16)))
 
 
 @implements(np.where)
@@ -118,5 +149,13 @@ def _clip(
     a: Value, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Value:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    a = as_value(a)
+    if a.dtype.kind in "iu":  # a bound that the dtype cannot hold, such as -1 for uint8, is idle
+        limits = np.iinfo(a.dtype)
+        low = None if type(low) is int and low < limits.min else low
+        high = None if type(high) is int and high > limits.max else high
+    if a.dtype.kind != "f":  # all three are promoted together, not in pairs
+        bounds = [bound for bound in (low, high) if bound is not None]
+        a = a.astype(np.result_type(a, *(b if np.isscalar(b) else as_value(b) for b in bounds)))
     raised = copy(a) if low is None else maximum(a, low)
     return raised if high is None else minimum(raised, high)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
 from tinygrad_mlp.engine.patches import Patch
+from tinygrad_mlp.engine.sums import accumulator
 from tinygrad_mlp.ops.define import JoiningOp, op
-from tinygrad_mlp.ops.shapes import along
+from tinygrad_mlp.ops.shapes import along, flat_unless
 
 
 class Slot(Enum):
@@ -67,13 +69,17 @@ def _scatter_add(
     *inputs: Array, keys: Sequence[Key], edges: Sequence[int], shape: tuple[int, ...]
 ) -> Array:
     """The inputs are one array of values for each key, and then the keys' index arrays."""
-    total = np.zeros(shape, inputs[0].dtype)
-    for k, key in enumerate(keys):
-        if arrays := inputs[edges[k] : edges[k + 1]]:
-            np.add.at(total, fill(key, iter(arrays)), inputs[k])  # `+=` would miss repeats
+    parts = [(inputs[k], key, inputs[edges[k] : edges[k + 1]]) for k, key in enumerate(keys)]
+    most_repeats = sum(
+        min(values.size, math.prod(array.size for array in arrays)) for values, _, arrays in parts
+    )
+    total = np.zeros(shape, accumulator(inputs[0].dtype, most_repeats))
+    for values, key, arrays in parts:
+        if arrays:  # `+=` would miss repeats
+            np.add.at(total, fill(key, iter(arrays)), values.astype(total.dtype, copy=False))
         else:
-            total[key] += inputs[k]
-    return total
+            total[key] += values
+    return total.astype(inputs[0].dtype, copy=False)
 
 
 scatter_add = JoiningOp(
@@ -112,14 +118,9 @@ def _index_array(indices: Any) -> Value:
     return array
 
 
-def _flat_unless(axis: int | None, a: Value) -> tuple[Value, int]:
-    a = as_value(a)
-    return (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-
-
 @implements(np.take)
 def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
-    a, axis = _flat_unless(axis, a)
+    a, axis = flat_unless(axis, a)
     indices = _index_array(indices)
     is_mask = indices.dtype == bool  # to `take` these are the numbers 0 and 1
     return _getitem(a, along(axis, indices.astype(int) if is_mask else indices))
@@ -127,7 +128,7 @@ def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
 
 @implements(np.take_along_axis)
 def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
-    arr, axis = _flat_unless(axis, arr)
+    arr, axis = flat_unless(axis, arr)
     if indices.ndim != arr.ndim:
         raise ValueError("take_along_axis needs indices with as many axes as the array.")
     key = list(np.indices(arr.shape, sparse=True))
@@ -137,7 +138,7 @@ def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value
 
 @implements(np.repeat)
 def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
-    a, axis = _flat_unless(axis, a)
+    a, axis = flat_unless(axis, a)
     return _take(a, np.arange(a.shape[axis]).repeat(repeats), axis)
 
 
@@ -169,8 +170,9 @@ def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
     axis = normalize_axis_index(axis, a.ndim)
     if n < 0:
         raise ValueError(f"The order of diff must not be negative, as {n} is.")
+    difference = np.not_equal if a.dtype == bool else np.subtract
     for _ in range(n):
-        a = a[along(axis, slice(1, None))] - a[along(axis, slice(-1))]
+        a = difference(a[along(axis, slice(1, None))], a[along(axis, slice(-1))])
     return a
 
 

@@ -38,7 +38,8 @@ for _function in (np.argmax, np.argmin, np.any, np.all, np.count_nonzero):
 
 @implements(np.isclose)
 def _isclose(a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8) -> Value:
-    a, b = as_value(a), as_value(b)
+    a, b = (x if isinstance(x, int | float) else as_value(x) for x in (a, b))
+    b = b * 1.0  # a difference of integers could wrap around
     with np.errstate(invalid="ignore"):
         return (a == b) | (np.isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
 

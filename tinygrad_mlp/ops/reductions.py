@@ -1,14 +1,16 @@
-"""Sums, extremes and statistics. What a reduction gathers in, its rule spreads back out."""
+"""Sums, means and extremes. What a reduction gathers in, its rule spreads back out."""
 
 import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from tinygrad_mlp.engine.core import Op
-from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Value, as_value, implements
+from tinygrad_mlp.engine.dispatch import NumpyLike, Value, implements
+from tinygrad_mlp.engine.sums import accumulator, sum_over
 from tinygrad_mlp.ops.define import op
+from tinygrad_mlp.ops.shapes import flat_unless
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -28,9 +30,27 @@ def line_up(reduced: Value, x: Value, axis: Axis, keepdims: bool) -> Value:
     return reduced.reshape([1 if k in axes else n for k, n in enumerate(x.shape)])
 
 
-def _count(x: Value, axis: Axis) -> int:
-    count: int = x.size if axis is None else math.prod(x.shape[k] for k in axes_of(x, axis))
-    return count
+def count(x: Value, axis: Axis) -> int:
+    """How many elements go into each result."""
+    terms: int = x.size if axis is None else math.prod(x.shape[k] for k in axes_of(x, axis))
+    return terms
+
+
+def widened(x: Value) -> Value:
+    """`x` in floats that have room for a sum or a count. Float16 ends at 65,504."""
+    if x.dtype.kind != "f":
+        return x.astype(np.float64)
+    return x.astype(np.float32) if x.dtype.char == "e" else x
+
+
+def narrowed(result: Value, dtype: np.dtype[Any]) -> Value:
+    """Undo `widened`, for a result that was computed from numbers of `dtype`."""
+    return result.astype(dtype) if dtype.char == "e" else result
+
+
+def summed(x: Value, axis: Axis, keepdims: bool) -> Value:
+    """`x.sum(...)`, but accurate on a plain array too."""
+    return sum_over(x, axes_of(x, axis), keepdims)
 
 
 def _sum_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> Value:
@@ -42,20 +62,23 @@ def _sum_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> 
 
 
 def _mean(x: Value, axis: Axis, keepdims: bool) -> Value:
-    if x.dtype.char == "e":  # float16, whose sums overflow too soon
-        return _mean(x.astype(np.float32), axis, keepdims).astype(np.float16)
-    x = x if x.dtype.kind == "f" else x.astype(np.float64)
-    return x.sum(axis=axis, keepdims=keepdims) / _count(x, axis)
+    return narrowed(summed(widened(x), axis, keepdims) / count(x, axis), x.dtype)
 
 
 def _mean_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> Value:
-    return _sum_rule(grad / max(_count(x, axis), 1), out, x, axis, keepdims)
+    return _sum_rule(widened(grad) / max(count(x, axis), 1), out, x, axis, keepdims)
 
 
 def _extreme_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> Value:
     """The elements that reach the extreme share its gradient evenly."""
-    winners = (x == line_up(out, x, axis, keepdims)).astype(x.dtype)
+    winners = widened((x == line_up(out, x, axis, keepdims)).astype(x.dtype))
     return line_up(grad, x, axis, keepdims) * winners / winners.sum(axis=axis, keepdims=True)
+
+
+def _running_total(x: Value, axis: int) -> Value:
+    if x.dtype.kind != "f":
+        return np.cumsum(x, axis)
+    return np.cumsum(x, axis, accumulator(x.dtype, x.shape[axis])).astype(x.dtype, copy=False)
 
 
 def _reduction(reduce: Op, *numpy_functions: Any) -> Op:
@@ -66,94 +89,19 @@ def _reduction(reduce: Op, *numpy_functions: Any) -> Op:
     return reduce
 
 
-total = _reduction(op("sum", np.add.reduce, _sum_rule, primitive=True), np.sum)
+total = _reduction(op("sum", summed, _sum_rule, primitive=True), np.sum)
 mean = _reduction(op("mean", _mean, _mean_rule), np.mean)
 largest = _reduction(op("max", np.maximum.reduce, _extreme_rule, primitive=True), np.max, np.amax)
 smallest = _reduction(op("min", np.minimum.reduce, _extreme_rule, primitive=True), np.min, np.amin)
-cumsum = op(
+cumsum: Op = op(
     "cumsum",
-    np.cumsum,
-    lambda grad, out, x, axis: np.flip(np.cumsum(np.flip(grad, axis), axis), axis),
+    _running_total,
+    lambda grad, out, x, axis: np.flip(cumsum(np.flip(grad, axis), axis=axis), axis),
     primitive=True,
 )
 
 
 @implements(np.cumsum)
 def _cumsum(a: Value, axis: int | None = None) -> Value:
-    if axis is None or a.ndim == 0:
-        a, axis = a.ravel(), axis or 0
-    return cumsum(a, axis=normalize_axis_index(axis, a.ndim))
-
-
-@implements(np.prod)
-def _prod(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
-    # Multiplying halves together needs no rule of its own, and unlike the usual rule,
-    # `out / x`, it is right at zeros, to every order.
-    axes = axes_of(a, axis)
-    kept = [k for k in range(a.ndim) if k not in axes]
-    shape = [1 if k in axes else n for k, n in enumerate(a.shape) if keepdims or k in kept]
-    factors = a.transpose([*axes, *kept]).reshape(_count(a, axis), *shape)
-    if a.dtype.kind != "f":
-        factors = factors.astype(np.zeros(0, a.dtype).prod().dtype)
-    if len(factors) == 0:
-        return factors.sum(axis=0) + 1
-    leftovers = []
-    while len(factors) > 1:
-        half, odd = divmod(len(factors), 2)
-        if odd:
-            leftovers.append(factors[-1])
-        factors = factors[:half] * factors[half : 2 * half]
-    return math.prod(leftovers, start=factors[0])
-
-
-@implements(np.average)
-def _average(
-    a: Value, axis: Axis = None, weights: Value = None, *, keepdims: bool = False
-) -> Value:
-    if weights is None:
-        return np.mean(a, axis, keepdims=keepdims)
-    a, weights = as_value(a), as_value(weights)
-    if weights.shape != a.shape:
-        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
-            raise ValueError("average needs weights shaped like the array, or like its one axis.")
-        weights = np.moveaxis(weights.reshape((-1,) + (1,) * (a.ndim - 1)), 0, axis)
-    return np.sum(a * weights, axis, keepdims=keepdims) / np.sum(weights, axis, keepdims=keepdims)
-
-
-@implements(np.var)
-def _var(a: Value, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-    deviations = a - a.mean(axis, keepdims=True)
-    return np.square(deviations).sum(axis, keepdims=keepdims) / max(_count(a, axis) - ddof, 0)
-
-
-@implements(np.std)
-def _std(a: Value, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-    return _root(_var(a, axis, ddof=ddof, keepdims=keepdims), 2)
-
-
-def _root(sum_of_powers: Value, degree: float) -> Value:
-    """A root whose gradient at zero is zero: a norm has a corner there, not a cliff."""
-    at_zero = sum_of_powers == 0
-    safe = np.where(at_zero, 1, sum_of_powers)
-    return np.where(at_zero, 0, np.sqrt(safe) if degree == 2 else safe ** (1 / degree))
-
-
-@implements(np.linalg.norm)
-def _norm(x: Value, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Value:
-    x = x if x.dtype.kind == "f" else x.astype(np.float64)
-    axes = axes_of(x, axis)
-    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return _root(np.square(x).sum(axis, keepdims=keepdims), 2)
-    if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
-        sums = abs(x).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
-        return (largest if ord > 0 else smallest)(sums, axis=axes, keepdims=keepdims)
-    if len(axes) != 1 or isinstance(ord, str):
-        raise NotRecordableError(
-            f"numpy.linalg.norm with ord={ord!r} over {len(axes)} axes is not supported on "
-            "Tensors. Give it a derivative with tg.define_op."
-        )
-    if ord in (np.inf, -np.inf):
-        return (largest if ord > 0 else smallest)(abs(x), axis=axis, keepdims=keepdims)
-    if ord in (0, 1):
-        return (abs(x) if ord else (x != 0).astype(x.dtype)).sum(axis, keepdims=keepdims)
-    return _root((abs(x) ** ord).sum(axis, keepdims=keepdims), ord)
+    a, axis = flat_unless(axis, a)
+    return cumsum(a, axis=axis)

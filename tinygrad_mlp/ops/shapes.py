@@ -31,6 +31,14 @@ def along(axis: int, key: Any) -> tuple[Any, ...]:
     return (slice(None),) * axis + (key,)
 
 
+def flat_unless(axis: int | None, a: Value) -> tuple[Value, int]:
+    """An array and an axis of it. Given no axis, NumPy works along the flattened array."""
+    a = as_value(a)
+    if axis is None or a.ndim == 0:
+        a, axis = a.ravel(), axis or 0
+    return a, normalize_axis_index(axis, a.ndim)
+
+
 concatenate = JoiningOp(
     "concatenate",
     lambda *parts, axis, edges: np.concatenate(parts, axis),

@@ -7,7 +7,7 @@ import numpy as np
 from tinygrad_mlp.engine.dispatch import Value, as_float, as_value
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.logic import assertion
-from tinygrad_mlp.ops.reductions import Axis, line_up
+from tinygrad_mlp.ops.reductions import Axis, line_up, summed
 
 
 def by_columns(x: Value) -> Value:
@@ -23,20 +23,39 @@ def shifted_down(x: Value, axis: Axis) -> Value:
 
 def _softmax(x: Value, axis: Axis) -> Value:
     exps = np.exp(shifted_down(x, axis))
-    return exps / exps.sum(axis=axis, keepdims=True)
+    return exps / summed(exps, axis, keepdims=True)
 
 
 def _log_softmax(x: Value, axis: Axis) -> Value:
     shifted = shifted_down(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
+    return shifted - np.log(summed(np.exp(shifted), axis, keepdims=True))
 
 
 def _logsumexp(x: Value, axis: Axis, keepdims: bool) -> Value:
     peak = x.max(axis=axis, keepdims=True) if x.size else x.sum(axis=axis, keepdims=True)
     peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would be NaN
     with np.errstate(divide="ignore", over="ignore"):
-        total = np.log(np.exp(x - peak).sum(axis=axis, keepdims=keepdims))
+        total = np.log(summed(np.exp(x - peak), axis, keepdims))
     return total + peak.reshape(total.shape)
+
+
+# An input of -inf is masked: it has probability 0, even in a row where all are, and `out` is 0 / 0.
+
+
+def _softmax_rule(grad: Value, out: Value, x: Value, axis: Axis) -> Value:
+    probabilities = np.where(x != -np.inf, out, 0)
+    return probabilities * (grad - summed(grad * probabilities, axis, keepdims=True))
+
+
+def _log_softmax_rule(grad: Value, out: Value, x: Value, axis: Axis) -> Value:
+    probabilities = np.exp(np.where(x != -np.inf, out, -np.inf))
+    return grad - probabilities * summed(grad, axis, keepdims=True)
+
+
+def _logsumexp_rule(grad: Value, out: Value, x: Value, axis: Axis, keepdims: bool) -> Value:
+    has_terms = line_up(out, x, axis, keepdims) != -np.inf
+    probabilities = softmax(np.where(has_terms, x, 0), axis)
+    return np.where(has_terms, line_up(grad, x, axis, keepdims), 0) * probabilities
 
 
 def expected(scores: Value, targets: Value) -> Value:
@@ -44,21 +63,9 @@ def expected(scores: Value, targets: Value) -> Value:
     return (targets * np.where(targets != 0, scores, 0)).sum(axis=-1)
 
 
-softmax_op = op(
-    "softmax",
-    _softmax,
-    lambda grad, out, x, axis: out * (grad - (grad * out).sum(axis=axis, keepdims=True)),
-)
-log_softmax_op = op(
-    "log_softmax",
-    _log_softmax,
-    lambda grad, out, x, axis: grad - np.exp(out) * grad.sum(axis=axis, keepdims=True),
-)
-logsumexp_op = op(
-    "logsumexp",
-    _logsumexp,
-    lambda grad, out, x, axis, keepdims: line_up(grad, x, axis, keepdims) * softmax(x, axis),
-)
+softmax_op = op("softmax", _softmax, _softmax_rule)
+log_softmax_op = op("log_softmax", _log_softmax, _log_softmax_rule)
+logsumexp_op = op("logsumexp", _logsumexp, _logsumexp_rule)
 
 
 def softmax(x: Any, axis: Axis = -1) -> Any:

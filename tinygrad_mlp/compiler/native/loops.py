@@ -4,6 +4,7 @@ The innermost axis is taken a few vectors at a time, as cover.py lays them out, 
 an array is ever read or written.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.tasks import Task
+from tinygrad_mlp.engine.sums import accumulator
 
 LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
 _SLOW_STEPS = {"divide": 6, "sqrt": 10}
@@ -102,7 +104,7 @@ class LoopKernel:
                 for k, (window, reduction) in enumerate(pairs):
                     totals[k] = self._taken_in(reduction, results[window], totals[k])
             for total, (window, reduction) in zip(totals, pairs, strict=True):
-                self._store(total, reduction, top, offsets[window])
+                self._store(total.astype(reduction.dtype), reduction, top, offsets[window])
 
     def _reduce_along_lanes(self, row: Pointers) -> None:
         cover, totals = self._cover, [*map(self._identity, self._reductions)]
@@ -114,13 +116,13 @@ class LoopKernel:
             offsets = [window.offset(self.function, group) for window in cover.windows]
             results = self._body(at, offsets)
             for k, reduction in enumerate(self._reductions):
-                part = self._reduced_group(reduction, results, group)
+                part = self._reduced_group(reduction, results, group).astype(totals[k].dtype)
                 totals[k] = primitives.combine(reduction, totals[k], part)
         for reduction, total in zip(self._reductions, totals, strict=True):
             while half := total.lanes // 2:
                 halves = total.pick(range(half)), total.pick(range(half, 2 * half))
                 total = primitives.combine(reduction, *halves)
-            total.store(row[reduction])
+            total.astype(reduction.dtype).store(row[reduction])
 
     def _reduced_group(self, reduction: Var, results: list[Values], group: Index) -> Vector:
         """A group's vectors as one, so that the running total waits on a single step."""
@@ -131,8 +133,11 @@ class LoopKernel:
         return reduce(partial(primitives.combine, reduction), terms)
 
     def _identity(self, reduction: Var) -> Vector:
-        start = primitives.identity(reduction)
-        return self.function.constant(start, reduction.dtype, self._cover.lanes)
+        """The start of a running total, in a dtype that stays accurate to the end of the loops."""
+        terms = math.prod(axis.length for axis in self._across)
+        terms *= self._cover.groups if self._inner.is_reduced else 1
+        dtype = accumulator(reduction.dtype, terms) if reduction.kind == "sum" else reduction.dtype
+        return self.function.constant(primitives.identity(reduction), dtype, self._cover.lanes)
 
     @contextmanager
     def _loops(self, axes: list[_Axis], at: Pointers, carried: list[Vector]) -> Iterator[Pointers]:
@@ -185,9 +190,9 @@ class LoopKernel:
     def _taken_in(self, reduction: Var, values: Values, total: Vector) -> Vector:
         """`total`, with one more vector of what is being reduced."""
         term = reduction.args[0]
-        if reduction.kind == "sum" and self._is_bare_product(term):
+        if reduction.kind == "sum" and total.dtype == term.dtype and self._is_bare_product(term):
             return self._product_plus(term, values, total)
-        return primitives.combine(reduction, total, self._value(term, values))
+        return primitives.combine(reduction, total, self._value(term, values).astype(total.dtype))
 
     def _product_plus(self, product: Var, values: Values, addend: Vector) -> Vector:
         x, y = (self._value(factor, values) for factor in product.args)
