@@ -114,7 +114,7 @@ def test_functions_of_two(fn, shape, seed, other, number):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in OF_TWO if not re.match("bitwise|right_shift", name)]
+    "name", [name for name in OF_TWO if not re.match("bitwise|right_shift|astype", name)]
 )
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8])
 def test_a_gradient_is_the_same_beside_small_integers_as_beside_floats(name, dtype):

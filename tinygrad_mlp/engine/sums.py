@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Value
+from tinygrad_mlp.engine.dispatch import NumpyLike, Value
 
 _FLOAT32_TERMS = 1024  # a running total of this many is off by 3e-5 at the very worst
 _FLOAT64 = np.dtype(np.float64)
@@ -24,7 +24,7 @@ def accumulator(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
 
 def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Value:
     """`array.sum(axes, keepdims=keepdims)`, for `axes` that are counted from the front."""
-    if type(array) is not np.ndarray:  # a Tensor's sum comes back here, and so does a program's
+    if isinstance(array, NumpyLike):  # a Tensor's sum comes back here, and so does a program's
         return array.sum(axis=axes, keepdims=keepdims)
 
     dtype, shape = array.dtype, array.shape
@@ -33,7 +33,8 @@ def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Val
         total = _ones(shape[0], dtype).dot(array)  # several times quicker than a reduction
         return total[None] if keepdims else total
 
-    if dtype.char in "ef" and not _is_added_in_pairs(array, axes):
+    is_long = accumulator(dtype, array.size) is not dtype
+    if is_long and not _is_added_in_pairs(array, axes):
         wide = accumulator(dtype, math.prod([shape[axis] for axis in axes]))
         return np.add.reduce(array, axes, wide, keepdims=keepdims).astype(dtype, copy=False)
     return np.add.reduce(array, axes, keepdims=keepdims)

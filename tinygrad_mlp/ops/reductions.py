@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import NumpyLike, Value, implements
@@ -19,6 +19,8 @@ def axes_of(x: Value, axis: Axis) -> tuple[int, ...]:
     """The axes that `axis` names, counted from the front."""
     if axis is None or (x.ndim == 0 and axis in (0, -1)):
         return tuple(range(x.ndim))
+    if type(axis) is int:  # the usual case, several times quicker this way
+        return (normalize_axis_index(axis, x.ndim),)
     return tuple(normalize_axis_tuple(axis, x.ndim))
 
 
@@ -50,6 +52,8 @@ def narrowed(result: Value, dtype: np.dtype[Any]) -> Value:
 
 def summed(x: Value, axis: Axis, keepdims: bool) -> Value:
     """`x.sum(...)`, but accurate on a plain array too."""
+    if isinstance(x, NumpyLike):
+        return x.sum(axis=axis, keepdims=keepdims)
     return sum_over(x, axes_of(x, axis), keepdims)
 
 
