@@ -5,6 +5,7 @@ contiguous memory: down the rows of a float32 matrix, its sum of a million terms
 """
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from tinygrad_mlp.engine.dispatch import NumpyLike, Value
 
 _FLOAT32_TERMS = 1024  # a running total of this many is off by 3e-5 at the very worst
 _FLOAT64 = np.dtype(np.float64)
+_add_up: Callable[..., Value] = np.add.reduce
 
 
 def accumulator(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
@@ -36,8 +38,8 @@ def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Val
     is_long = accumulator(dtype, array.size) is not dtype
     if is_long and not _is_added_in_pairs(array, axes):
         wide = accumulator(dtype, math.prod([shape[axis] for axis in axes]))
-        return np.add.reduce(array, axes, wide, keepdims=keepdims).astype(dtype, copy=False)
-    return np.add.reduce(array, axes, keepdims=keepdims)
+        return _add_up(array, axes, wide, keepdims=keepdims).astype(dtype, copy=False)
+    return _add_up(array, axes, keepdims=keepdims)
 
 
 def _is_added_in_pairs(array: Value, axes: tuple[int, ...]) -> bool:
