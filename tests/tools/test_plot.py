@@ -82,7 +82,7 @@ def test_a_slice_holds_the_other_columns_at_their_medians(ax):
 @pytest.mark.filterwarnings("error")
 def test_an_estimator_on_a_data_frame_with_named_classes(ax):
     table, names = pd.DataFrame(X, columns=["age", "size"]), np.array(["up", "down"])[Y]
-    model = LogisticRegression().fit(table, names)
+    model = LogisticRegression(solver="newton-cholesky").fit(table, names)
     plot.decision_boundary(model, table, names, resolution=30, ax=ax)
     assert_allclose(border(ax) @ model.coef_[0], -model.intercept_[0], atol=1e-2)
     assert (ax.get_xlabel(), legend(ax)) == ("age", ["down", "up"])
