@@ -234,6 +234,16 @@ def test_the_dot_method_of_the_data():
     np.testing.assert_allclose(backprop(w, x, y)[1], 2 * x.T @ (x @ w - y @ y) / 21)
 
 
+def test_the_dot_method_of_a_data_frame_and_beside_detach():
+    frame, w = pytest.importorskip("pandas").DataFrame([[1.0, 2.0], [3.0, 5.0]]), np.ones(2)
+    backprop = tg.derive(lambda w, x: x.dot(w).sum(), w, frame)
+    np.testing.assert_equal(backprop(w, frame)[1], [4, 7])
+    backprop = tg.derive(lambda w, x: x.dot(w).sum() * w.detach().sum(), w, frame.to_numpy())
+    np.testing.assert_equal(backprop(w, frame)[1], [8, 14])
+    with pytest.raises(DeriveError, match="does not reproduce"):  # pandas divides by n - 1
+        tg.derive(lambda w, x: x.dot(w).std(), w, frame)
+
+
 def filled(w):
     out = np.zeros(2)
     out[0] = w[0]

@@ -13,6 +13,7 @@ from tinygrad_mlp.nn.module import Module
 
 _MOST_KEYS = 3  # in a name such as `layers[0].weight`
 _MOST_PARTS = 1000  # of one container; anything longer is data
+_PLAIN = (int, float, str)  # these need no name, and nested lists may hold millions
 
 
 def is_chosen(name: str) -> bool:
@@ -30,7 +31,9 @@ def named_within(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             return ()
         weights = thing.named_tensors().items() if isinstance(thing, Module) else ()
         found = [*((Attribute(name), weight) for name, weight in weights), *parts(thing)]
-        return found if len(found) <= _MOST_PARTS else ()
+        if len(found) > _MOST_PARTS:
+            return ()
+        return [(key, part) for key, part in found if not isinstance(part, _PLAIN)]
 
     for path, thing in islice(reachable(variables, inside, nearest_first=True), 1, None):
         if path.depth > _MOST_KEYS:

@@ -155,7 +155,7 @@ class Writer:
             return []
         remark = "What the function takes from outside is fixed as it was when this was derived"
         remark += f": {', '.join(names)}." if names else "."
-        return [f"# {line}" for line in _wrapped(one_line(remark))]
+        return [f"# {line}" for line in _wrapped(one_line(remark), width=_WIDTH - 2)]
 
     def _constants(self, captured: dict[Var, Any]) -> Iterator[str]:
         used = {source for step in self.program.steps for source in step.sources}
