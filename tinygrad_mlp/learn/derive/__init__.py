@@ -1,8 +1,11 @@
 """`derive`: the backprop of a function, written out as plain NumPy.
 
-tracing.py traces the function on its arguments.py, batch.py frees that trace from its batch size,
-and source.py writes it out under the names of naming.py. eager.py tests the result, and
-captures.py watches what was copied into it.
+arguments.py  sort the arguments into arrays, which may vary, and settings
+tracing.py    trace the value and the gradient, noting names, lines and branches
+batch.py      free the trace from its batch size
+source.py     write it out, under the names that naming.py chooses
+eager.py      test the result against the engine
+captures.py   notice when a value that was copied into it changes
 """
 
 from __future__ import annotations
@@ -12,15 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.conversions import value_of as value_of
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
-from tinygrad_mlp.engine.mode import recording, setting as setting, transform as transform
-from tinygrad_mlp.engine.sites import Site as Site, is_library_file as is_library_file
-from tinygrad_mlp.engine.transforms import Argnums, value_and_grad as value_and_grad
+from tinygrad_mlp.engine.mode import recording
+from tinygrad_mlp.engine.transforms import Argnums
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.learn.derive.arguments import Arguments, DeriveError, Placeholder
-from tinygrad_mlp.learn.derive.batch import Batch, find_batch
+from tinygrad_mlp.learn.derive.batch import find_batch
 from tinygrad_mlp.learn.derive.captures import Captures
 from tinygrad_mlp.learn.derive.eager import agrees, eager, nearby_cases
 from tinygrad_mlp.learn.derive.source import Writer
@@ -40,17 +41,9 @@ class Backprop:
     at the first call with each batch size, that the function treats that size like the others.
     """
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        arguments: Arguments,
-        trace: AnnotatedTracing,
-        batch: Batch | None,
-    ) -> None:
-        writer = Writer(fn, arguments, trace, batch)
-        self.source, self.name = writer.source, writer.name
-        self._arguments, self._batch = arguments, batch
-        self._captures = Captures(fn, arguments, trace)
+    def __init__(self, writer: Writer, captures: Captures) -> None:
+        self.source, self.name, self._captures = writer.source, writer.name, captures
+        self._arguments, self._batch = writer.arguments, writer.batch
         module: dict[str, Any] = {}
         exec(compile(self.source, f"<{self.name}>", "exec"), module)
         self._function: Callable[..., tuple[Any, Tree]] = module[self.name]
@@ -96,15 +89,16 @@ def derive(fn: Callable[..., Any], *args: Tree, argnums: Argnums = 0) -> Backpro
         arguments = Arguments.of(args, argnums, floats_vary=False)
         trace = _trace(fn, arguments)
     _require_repeatable(fn, arguments, trace)
-    batch = find_batch(fn, arguments)
+    batch, captures = find_batch(fn, arguments), Captures(fn, arguments, trace)
     if batch and batch.least == 2 and (wider := batch.with_one_row()):
         one_row = arguments.resized(batch.members, 1)
         row = one_row.holding(one_row.arrays)
-        if agrees(Backprop(fn, arguments, trace, wider), row, eager(fn, row, argnums)):
+        backprop = Backprop(Writer(fn, arguments, trace, wider), captures)
+        if agrees(backprop, row, eager(fn, row, argnums)):
             batch = wider
     if batch and batch.rows < batch.least:
         batch = None
-    backprop = Backprop(fn, arguments, trace, batch)
+    backprop = Backprop(Writer(fn, arguments, trace, batch), captures)
     cases = [(args, expected), *nearby_cases(fn, backprop, args, argnums)]
     if not all(agrees(backprop, *case) for case in cases):
         raise DeriveError(

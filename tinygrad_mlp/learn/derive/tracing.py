@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -154,7 +154,7 @@ class AnnotatedTracing(Tracing):
     def _running_frames(self) -> Iterator[FrameType]:
         """The calls in progress within the traced function, innermost first."""
         frames: list[FrameType] = []
-        frame: FrameType | None = sys._getframe()
+        frame = inspect.currentframe()
         while frame and self._in_forward:
             if frame.f_code is self._forward_pass.__code__:
                 yield from frames
