@@ -56,6 +56,9 @@ LONG_SUMS = {
         lambda x: slope_at_zero(lambda b: b.cumsum(0), x.shape)(x)[0],
         ROWS * TENTH,
     ),
+    "a bias": (slope_at_zero(lambda b: b, 2), ROWS * TENTH),
+    "a bias in a row": (slope_at_zero(lambda b: b, (1, 2)), ROWS * TENTH),
+    "broadcast_to": (slope_at_zero(lambda b: np.broadcast_to(b, (ROWS, 2)), 2), ROWS * TENTH),
     "a repeated index": (slope_at_zero(lambda b: b[np.zeros(ROWS, int)], (1, 2)), ROWS * TENTH),
 }
 
