@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from back_ends import run_on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -133,6 +134,21 @@ def test_a_gradient_is_the_same_beside_small_integers_as_beside_floats(name, dty
 def test_functions_along_axes(fn, shape, seed, axis):
     for dtype in DTYPES:
         check(fn, filled(shape, dtype, seed), axis, tensors=[0])
+
+
+@pytest.mark.parametrize("reduce", [np.sum, np.max, np.any, np.std, tg.logsumexp])
+def test_a_numpy_integer_names_an_axis_in_a_compiled_program(reduce):
+    for x in (np.array(2.0), np.eye(2)):
+        compiled = run_on("numpy", lambda x: reduce(x, np.int64(-1)), x)
+        np.testing.assert_allclose(compiled, reduce(tg.Tensor(x), -1))
+
+
+def test_backward_uses_the_axis_of_the_forward_pass():
+    x, axis = tg.Tensor(np.ones((2, 2)), requires_grad=True), np.array(0)
+    totals = x.sum(axis)
+    axis += 1
+    totals.backward([1, 2])
+    assert x.grad.tolist() == [[1, 2], [1, 2]]
 
 
 def test_an_average_of_bytes_does_not_wrap_around():

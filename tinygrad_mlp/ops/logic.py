@@ -10,6 +10,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
 from tinygrad_mlp.ops.define import op, ufunc_op
+from tinygrad_mlp.ops.reductions import as_axis
 
 for _ufunc in (
     *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal),
@@ -29,7 +30,7 @@ def _along_axis(function: Callable[..., Any]) -> None:
 
     @implements(function)
     def implementation(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-        return along(a, axis=axis, keepdims=keepdims)
+        return along(a, axis=as_axis(axis), keepdims=keepdims)
 
 
 for _function in (np.argmax, np.argmin, np.any, np.all, np.count_nonzero):

@@ -13,7 +13,16 @@ from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value, im
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.elementwise import corner
 from tinygrad_mlp.ops.logic import assertion
-from tinygrad_mlp.ops.reductions import Axis, axes_of, count, line_up, narrowed, summed, widened
+from tinygrad_mlp.ops.reductions import (
+    Axis,
+    as_axis,
+    axes_of,
+    count,
+    line_up,
+    narrowed,
+    summed,
+    widened,
+)
 
 
 def _unit(x: Value, axis: Axis, p: float) -> Value:
@@ -101,7 +110,8 @@ def _std(a: Value, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False
     if count(a, axis) == 1:  # 0 for any number, so it has no corner
         return _var(a, axis, ddof=ddof, keepdims=keepdims)
     deviations, freedom = _deviations(a, axis, ddof)
-    return narrowed(p_norm(deviations, axis=axis, keepdims=keepdims, p=2, divisor=freedom), a.dtype)
+    spread = p_norm(deviations, axis=as_axis(axis), keepdims=keepdims, p=2, divisor=freedom)
+    return narrowed(spread, a.dtype)
 
 
 @implements(np.average)

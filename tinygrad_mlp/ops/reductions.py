@@ -1,6 +1,7 @@
 """Sums, means and extremes. What a reduction gathers in, its rule spreads back out."""
 
 import math
+from operator import index
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,13 @@ from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.shapes import flat_unless
 
 Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+def as_axis(axis: Any) -> Axis:
+    """`axis` in Python's own integers, which a graph can keep and a program can compare."""
+    if axis is None or type(axis) is int:
+        return axis
+    return tuple(map(index, axis)) if np.iterable(axis) else index(axis)
 
 
 def axes_of(x: Value, axis: Axis) -> tuple[int, ...]:
@@ -88,7 +96,7 @@ def _running_total(x: Value, axis: int) -> Value:
 def _reduction(reduce: Op, *numpy_functions: Any) -> Op:
     @implements(*numpy_functions)
     def implementation(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
-        return reduce(a, axis=axis, keepdims=keepdims)
+        return reduce(a, axis=as_axis(axis), keepdims=keepdims)
 
     return reduce
 

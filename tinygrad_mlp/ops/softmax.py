@@ -7,7 +7,7 @@ import numpy as np
 from tinygrad_mlp.engine.dispatch import Value, as_float, as_value
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.logic import assertion
-from tinygrad_mlp.ops.reductions import Axis, line_up, summed
+from tinygrad_mlp.ops.reductions import Axis, as_axis, line_up, summed
 
 
 def by_columns(x: Value) -> Value:
@@ -75,18 +75,18 @@ def softmax(x: Any, axis: Axis = -1) -> Any:
     array([0.2689, 0.7311])
     """
     x = as_float(x)
-    return softmax_op(x, axis=axis) if x.size else x.copy()
+    return softmax_op(x, axis=as_axis(axis)) if x.size else x.copy()
 
 
 def log_softmax(x: Any, axis: Axis = -1) -> Any:
     """The logarithm of `softmax`, accurate even where the probability underflows."""
     x = as_float(x)
-    return log_softmax_op(x, axis=axis) if x.size else x.copy()
+    return log_softmax_op(x, axis=as_axis(axis)) if x.size else x.copy()
 
 
 def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))` without overflow."""
-    return logsumexp_op(as_float(x), axis=axis, keepdims=keepdims)
+    return logsumexp_op(as_float(x), axis=as_axis(axis), keepdims=keepdims)
 
 
 def one_hot(labels: Any, num_classes: int, dtype: Any = np.float64) -> Any:
