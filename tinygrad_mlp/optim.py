@@ -210,6 +210,12 @@ class Adam(Optimizer):
         yield from self._zeros("square")
         yield _BIAS_CORRECTION, np.zeros((2, len(self.params)))
 
+    def scale_past_gradients(self, factor: float) -> None:
+        """Remember the gradients so far as if each had been `factor` times as large."""
+        for k in range(len(self.params)):
+            self.state[f"mean.{k}"].data *= factor
+            self.state[f"square.{k}"].data *= factor**2
+
     def updates(self, grads: dict[int, Value], rate: Value) -> Updates:
         state, decay = self.state, float(self.weight_decay)
         beta1, beta2 = map(float, self.betas)

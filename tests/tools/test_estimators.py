@@ -214,17 +214,110 @@ def test_a_refused_call_leaves_the_fitted_classifier_as_it_was(settings, call, m
     assert len(classifier.loss_curve_) == 3
 
 
-def test_an_interrupted_warm_start_leaves_the_last_fit():
-    def interrupted(outputs, targets):
-        if next(steps) == 5:
+def interrupted_at(step):
+    steps = itertools.count()
+
+    def loss(outputs, targets):
+        if next(steps) == step:
             raise KeyboardInterrupt
         return tg.mse(outputs, targets)
 
-    regressor = MLPRegressor(warm_start=True, max_iter=10).fit(X, TARGETS)
-    before, steps = regressor.predict(X), itertools.count()
+    return loss
+
+
+@pytest.mark.parametrize("earlier_fits", [0, 1])
+def test_ctrl_c_keeps_the_fit_so_far(earlier_fits):
+    def regressor():
+        made = MLPRegressor(warm_start=True, max_iter=10, batch_size=75, random_state=0)
+        return made.fit(X, TARGETS) if earlier_fits else made
+
+    stopped = regressor().set_params(loss=interrupted_at(6))
+    with pytest.warns(UserWarning, match="interrupted"):
+        stopped.fit(X, TARGETS)
+    expected = regressor().set_params(max_iter=3).fit(X, TARGETS)
+    assert_allclose(stopped.predict(X), expected.predict(X), rtol=1e-9)
+    assert (stopped.n_iter_, len(stopped.loss_curve_)) == (3, 3 + 10 * earlier_fits)
+
+
+def test_ctrl_c_in_the_first_step_leaves_a_network_that_predicts():
+    with pytest.warns(UserWarning, match="interrupted"):
+        regressor = MLPRegressor(loss=interrupted_at(0)).fit(X, TARGETS)
+    assert (regressor.n_iter_, regressor.predict(X).shape) == (0, (150, 2))
+
+
+def test_ctrl_c_in_partial_fit_reaches_the_users_loop():
+    regressor = MLPRegressor().partial_fit(X, TARGETS)
+    before = regressor.predict(X)
     with pytest.raises(KeyboardInterrupt):
-        regressor.set_params(loss=interrupted).fit(X, TARGETS)
+        regressor.set_params(loss=interrupted_at(0)).partial_fit(X, TARGETS)
     assert_array_equal(regressor.predict(X), before)
+
+
+@pytest.mark.parametrize("pieces", [2, 6])
+def test_warm_starts_on_full_batches_lose_no_step(pieces):
+    whole = MLPClassifier(max_iter=6, random_state=0, backend="eager").fit(X, NAMES)
+    parts = clone(whole).set_params(max_iter=6 // pieces, warm_start=True)
+    for _ in range(pieces):
+        parts.fit(X, NAMES)
+    assert_array_equal(parts.predict_proba(X), whole.predict_proba(X))
+
+
+@pytest.mark.parametrize("by_class", [True, False])
+def test_weights_count_from_one_partial_fit_to_the_next(by_class):
+    classifier = MLPClassifier((), learning_rate_init=0.02, weight_decay=0, random_state=0)
+    classifier.set_params(class_weight={1: 4} if by_class else None)
+    for label in [0, 1] * 250:
+        classifier.partial_fit([[0]], [label], [0, 1], None if by_class else [1 + 3 * label])
+    assert classifier.predict_proba([[0]])[0, 1] == pytest.approx(4 / 5, abs=0.02)
+
+
+def test_class_weights_mean_what_they_mean_to_a_smoothed_loss():
+    loss = partial(tg.softmax_cross_entropy, label_smoothing=0.2)
+    classifier = MLPClassifier(loss=loss, class_weight={"setosa": 9}).partial_fit(X, NAMES, SPECIES)
+    weights, targets = np.array([9, 1, 1]), 0.8 * np.eye(3)[NUMBERS] + 0.2 / 3
+    total = -(weights * targets * classifier.predict_log_proba(X)).sum()
+    assert classifier.partial_fit(X, NAMES).loss_ == pytest.approx(total / weights[NUMBERS].sum())
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_a_regressors_first_batch_need_not_be_representative(unit):
+    y = unit * (3 + X[:, 0] - X[:, 1])
+    regressor = MLPRegressor(random_state=0).partial_fit(X[:1], y[:1])
+    for _ in range(100):
+        regressor.partial_fit(X, y)
+    assert regressor.score(X, y) > 0.95
+
+
+def test_a_new_scale_of_the_targets_does_not_itself_move_the_predictions():
+    regressor = MLPRegressor(random_state=0).partial_fit(X, NUMBERS)
+    before = regressor.predict(X)
+    regressor.set_params(learning_rate_init=1e-20).partial_fit(X, 50 + 10 * NUMBERS)
+    assert_allclose(regressor.predict(X), before, atol=1e-9)
+
+
+@pytest.mark.parametrize("estimator", [MLPClassifier, MLPRegressor])
+@pytest.mark.parametrize("method", ["fit", "partial_fit", "score"])
+def test_indexes_in_different_orders_are_refused(estimator, method):
+    x, y = pd.DataFrame(X), pd.Series(NUMBERS)
+    call = getattr(estimator(max_iter=1).fit(x, y), method)
+    with pytest.raises(ValueError, match="X and y hold the same labels"):
+        call(x, y[::-1])
+    with pytest.raises(ValueError, match="X and sample_weight hold the same labels"):
+        call(x, y, sample_weight=1 + y[::-1])
+
+
+def test_integers_that_the_network_would_round_are_refused():
+    ids = 10**9 + np.arange(600).reshape(150, 4)
+    narrow = MLPRegressor(max_iter=1).fit(X.astype(np.float32), NUMBERS)
+    for call in [
+        lambda: narrow.predict(ids),
+        lambda: narrow.partial_fit(ids, NUMBERS),
+        lambda: MLPRegressor().fit(ids + 2**60, NUMBERS),
+        lambda: MLPRegressor().fit(X, ids + 2**60),
+        lambda: MLPRegressor(scale_targets=False).fit(X.astype(np.float32), ids),
+    ]:
+        with pytest.raises(ValueError, match="would round"):
+            call()
 
 
 def test_a_refused_first_call_leaves_it_unfitted():

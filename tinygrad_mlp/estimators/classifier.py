@@ -5,13 +5,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
-from sklearn.utils import column_or_1d, compute_class_weight
+from sklearn.utils import column_or_1d
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.estimators.base import BaseMLP, Problem
-from tinygrad_mlp.nn.losses import sigmoid_cross_entropy, softmax_cross_entropy
+from tinygrad_mlp.nn.losses import class_weights, sigmoid_cross_entropy, softmax_cross_entropy
 from tinygrad_mlp.ops.activations import sigmoid, softplus
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
 from tinygrad_mlp.train.step import Loss
@@ -54,6 +54,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         "class_weight": [StrOptions({"balanced"}), dict, None],
     }
 
+    score = BaseMLP.score
+
     def partial_fit(
         self,
         X: Any,  # noqa: N803
@@ -69,7 +71,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
                 'class_weight="balanced" needs all the rows at once. For partial_fit, pass a dict, '
                 "which sklearn.utils.compute_class_weight can estimate from a sample."
             )
-        return self._learn(X, y, sample_weight, is_partial=True, classes=classes)
+        self._learn(X, y, sample_weight, is_partial=True, classes=classes)
+        return self
 
     def predict(self, X: Any) -> Array:  # noqa: N803
         """The most likely label for each row or, if there are several per row, 0 or 1 for each."""
@@ -99,30 +102,23 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         if is_multilabel:
             if self.class_weight is not None:
                 raise ValueError("class_weight needs one label per row. Use sample_weight.")
-            if strangers := sorted(set(np.unique(y).tolist()) - {0, 1}):
-                raise ValueError(f"A y of several columns must hold 0 and 1, not {strangers}.")
+            if unknown := sorted(set(np.unique(y).tolist()) - {0, 1}):
+                raise ValueError(f"A y of several columns must hold 0 and 1, not {unknown}.")
             loss = self.loss if callable(self.loss) else sigmoid_cross_entropy
-            return Problem(y > 0, weights, len(self.classes_), loss, "binary_accuracy")
+            return Problem(y > 0, len(self.classes_), loss, "binary_accuracy")
 
         positions = np.searchsorted(self.classes_, y)
-        if self.class_weight is not None:
-            per_row = self._weights_of_classes(y)[positions]
-            weights = per_row if weights is None else per_row * weights
         loss = self.loss if callable(self.loss) else softmax_cross_entropy
-        return Problem(positions, weights, len(self.classes_), loss, "accuracy")
+        return Problem(positions, len(self.classes_), loss, "accuracy", self._weights_of_classes())
 
-    def _weights_of_classes(self, y: Array) -> Array:
+    def _weights_of_classes(self) -> Array | str | None:
         if not isinstance(self.class_weight, dict):
-            return np.asarray(compute_class_weight("balanced", classes=self.classes_, y=y))
-        # compute_class_weight would take the label "1" for the number 1, and not find it.
+            return self.class_weight
         given, known = self.class_weight, self.classes_.tolist()
         # A spare label is a slip, unless no class lacks a weight: a fold may miss a rare class.
         if (spare := given.keys() - set(known)) and set(known) - given.keys():
             raise ValueError(f"class_weight names {list(spare)}, but the classes are {known}.")
-        weights = np.array([given.get(label, 1) for label in known], float)
-        if not np.all(np.isfinite(weights) & (weights >= 0)):
-            raise ValueError(f"class_weight must be finite and not negative, but is {given}.")
-        return weights
+        return np.asarray(class_weights([given.get(label, 1) for label in known], len(known)))
 
     def _settle_classes(self, y: Array, declared: Any, is_multilabel: bool, is_new: bool) -> None:
         """Fix the classes on the first call, and hold every later call to them."""
@@ -139,8 +135,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         if is_multilabel != self._is_multilabel or (is_multilabel and present.tolist() != known):
             form = f"{len(known)} columns of 0 and 1" if self._is_multilabel else "one column"
             raise ValueError(f"y must be {form}, to match classes_, but has shape {y.shape}.")
-        if strangers := sorted(set(present.tolist()) - set(known)):
+        if unknown := sorted(set(present.tolist()) - set(known)):
             raise ValueError(
-                f"y has the labels {strangers}, which are not among the classes {known}. "
+                f"y has the labels {unknown}, which are not among the classes {known}. "
                 "Name every class in the first partial_fit, or start afresh with fit."
             )

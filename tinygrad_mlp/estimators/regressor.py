@@ -1,5 +1,6 @@
 """The estimator that predicts numbers."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,7 @@ from sklearn.utils._param_validation import StrOptions
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.estimators.base import BaseMLP, Problem
+from tinygrad_mlp.nn.data import require_exact
 from tinygrad_mlp.nn.layers import MLP, Dense, Sequential
 from tinygrad_mlp.nn.losses import huber, mae, mse
 from tinygrad_mlp.train.step import Loss
@@ -46,9 +48,12 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[m
         "scale_targets": ["boolean"],
     }
 
+    score = BaseMLP.score
+
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
-        """Train for one epoch on these rows. The first call's targets fix their scaling."""
-        return self._learn(X, y, sample_weight, is_partial=True)
+        """Train for one epoch on these rows."""
+        self._learn(X, y, sample_weight, is_partial=True)
+        return self
 
     def predict(self, X: Any) -> Array:  # noqa: N803
         """The prediction for each row: a number, or a row of them if there are several targets."""
@@ -56,20 +61,35 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[m
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     def _problem(self, y: Array, weights: Array | None, is_new: bool, **options: Any) -> Problem:
-        y = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
-        columns = y.shape[1]
-        if is_new and self.scale_targets:
-            scaler = StandardScaler().fit(y, sample_weight=weights)
-            self._centre, self._spread = scaler.mean_, scaler.scale_
-        elif is_new:
+        targets = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
+        require_exact(y, np.float64 if self.scale_targets else self._dtype, "y")
+        columns = targets.shape[1]
+        if is_new:
+            self._scaler: Any = StandardScaler() if self.scale_targets else None
             self._centre, self._spread = np.zeros(columns), np.ones(columns)
         elif columns != len(self._centre):
             raise ValueError(
                 f"y has {columns} columns, but training began with {len(self._centre)}. "
                 "To start afresh, call fit with warm_start=False."
             )
+        if self._scaler is not None:
+            self._follow_scale(targets, weights, is_new)
+        scaled = (targets - self._centre) / np.where(self._spread > 0, self._spread, 1)
         loss = self.loss if callable(self.loss) else _LOSSES[self.loss]
-        return Problem((y - self._centre) / self._spread, weights, columns, loss, "r2")
+        return Problem(scaled, columns, loss, "r2")
+
+    def _follow_scale(self, targets: Array, weights: Array | None, is_new: bool) -> None:
+        """Standardize by all the targets so far, and adjust the last layer to predict as before."""
+        self._scaler = deepcopy(self._scaler).partial_fit(targets, sample_weight=weights)
+        centre, spread = self._scaler.mean_, np.sqrt(self._scaler.var_)
+        if not is_new:
+            shift = self._centre - centre
+            if np.all(abs(shift) + abs(self._spread - spread) <= 1e-6 * spread):  # the same data
+                return
+            last, divisor = self._network[-1], np.where(spread > 0, spread, 1)
+            last.weight.data = last.weight.numpy() * self._spread / divisor
+            last.bias.data = (last.bias.numpy() * self._spread + shift) / divisor
+        self._centre, self._spread = centre, spread
 
     def _predictor(self, network: MLP) -> Sequential:
         """The network with the scaling undone by its last layer, so that it can be saved alone."""

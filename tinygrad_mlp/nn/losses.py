@@ -118,7 +118,8 @@ def huber(
     return _reduce(capped * (error - 0.5 * capped), reduction, sample_weight)
 
 
-LOSSES = (softmax_cross_entropy, sigmoid_cross_entropy, mse, mae, huber)
+CROSS_ENTROPIES = (softmax_cross_entropy, sigmoid_cross_entropy)
+LOSSES = (*CROSS_ENTROPIES, mse, mae, huber)
 
 
 def class_weights(class_weight: Any, classes: int) -> Value:

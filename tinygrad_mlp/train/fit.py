@@ -1,22 +1,27 @@
 """Train a model on a data set."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.nn.data import require_exact
 from tinygrad_mlp.nn.layers import Dropout
-from tinygrad_mlp.nn.losses import softmax_cross_entropy
+from tinygrad_mlp.nn.losses import LOSSES, softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.schema import schema_after_fit
 from tinygrad_mlp.optim import Adam, Optimizer
-from tinygrad_mlp.train import dataset
+from tinygrad_mlp.train.dataset import Rows, load_rows, split
 from tinygrad_mlp.train.history import History
 from tinygrad_mlp.train.loop import DivergenceError, Loop
-from tinygrad_mlp.train.metrics import named_metrics
-from tinygrad_mlp.train.monitor import Callback, EarlyStopping, Scorer
+from tinygrad_mlp.train.monitor import EarlyStopping, Scorer
 from tinygrad_mlp.train.progress import Progress
 from tinygrad_mlp.train.step import Loss, Step, check_arguments
+from tinygrad_mlp.train.task import Task
+from tinygrad_mlp.train.weights import WeightedLoss, Weighting
+
+Callback = Callable[[History], Any]
 
 
 def fit(
@@ -54,9 +59,10 @@ def fit(
     validation_fraction: the share of the rows to hold out for that.
     metrics: names ("accuracy", "binary_accuracy", "r2", "mae", "mse") or functions `(outputs, y)`.
     patience: stop after this many epochs in which `monitor` has not improved by `min_delta`, and
-        with `restore_best`, go back to the best epoch. `monitor` names a curve: by default the
-        validation loss, or failing that the loss. "-name" makes higher better for your own metric.
-    class_weight: "balanced", a dict or a list. `sample_weight` is a weight per row.
+        with `restore_best`, go back to the best epoch, however the run ends. `monitor` names a
+        curve: by default the validation loss, or else the loss. "-name" makes higher better.
+    class_weight: "balanced", a dict or a list. `sample_weight` is a weight per row. Both count
+        in the loss and in the metrics, as repeating those rows would.
     callback: called with the History after each epoch. Returning True stops training.
 
     >>> x, y = tg.datasets.iris()
@@ -77,33 +83,53 @@ def fit(
     ):
         if number is not None:
             _check_whole(name, number, least)
+    if monitor is not None and patience is None:
+        raise ValueError("monitor chooses what early stopping watches. Pass patience as well.")
     run_seed = _run_seed(seed, optimizer)
 
-    with _in_training_mode(model):
+    with _in_training_mode(model), ExitStack() as undo:
+        # If the data is refused, which the first epoch may yet do, everything is put back.
+        undo.callback(setattr, model, "data_schema", model.data_schema)
+        model.data_schema = schema_after_fit(model, x, y, loss)
         step = Step(model, loss, optimizer, backend)
-        training, validation = _prepare_rows(
-            step,
-            (x, y, sample_weight),
-            validation_data,
-            validation_fraction,
-            class_weight,
-            run_seed,
-        )
+        training = _load(step, x, y, sample_weight)
+        task = Task(model, loss, training)
+        validation = None
+        if validation_data is not None:
+            is_pair = isinstance(validation_data, tuple | list) and len(validation_data) in (2, 3)
+            if validation_fraction or not is_pair:
+                raise ValueError("Pass validation_data=(x, y) or a validation_fraction, not both.")
+            validation = _load(step, *validation_data, prefix="validation ")
+        elif validation_fraction:
+            training, validation = split(training, validation_fraction, run_seed, task.has_classes)
+
+        weighting = Weighting(task, class_weight, training)
+        training = weighting.apply(training, step.dtype)
+        validation = validation and weighting.apply(validation, step.dtype)
         if any(rows and len(rows.tables) > 2 for rows in (training, validation)):
-            loss = dataset.WeightedLoss(loss)
-            step = Step(model, loss, optimizer, backend)
-        scorer = Scorer(model, loss, named_metrics(metrics), training, validation)
-        if monitor is not None and patience is None:
-            raise ValueError("monitor chooses what early stopping watches. Pass patience as well.")
-        stopping = EarlyStopping(scorer.names, monitor, patience, min_delta) if patience else None
+            step = Step(model, WeightedLoss(weighting.loss), optimizer, backend)
+        scorer = Scorer(task, step.loss, weighting, metrics, training, validation)
+        scorer.check()
+        stopping = EarlyStopping(scorer, monitor, patience, min_delta) if patience else None
         history = History({name: [] for name in scorer.names})
-        size = min(batch_size or len(training.chosen), len(training.chosen))
+
+        _seed_run(model, optimizer, run_seed, seed is not None, undo)
+        size = int(min(batch_size or len(training.chosen), len(training.chosen)))
         bar = Progress(progress, epochs)
-        loop = Loop(step, training, int(size), run_seed if shuffle else None, history, bar)
-        with closing(loop):
-            _run(loop, scorer, stopping, callback, epochs, seed, run_seed)
+        loop = Loop(step, training, size, run_seed if shuffle else None, history, bar)
+        undo.callback(loop.checkpoint.restore)
+        try:
+            with closing(loop):
+                _run(loop, scorer, stopping, callback, epochs)
+        except BaseException as error:
+            is_refusal = isinstance(error, Exception) and not isinstance(error, DivergenceError)
+            if history.loss or not is_refusal:
+                undo.pop_all()
+            raise
+        finally:
             if stopping and stopping.best and restore_best:
                 stopping.best.restore()
+        undo.pop_all()
     return history
 
 
@@ -113,63 +139,46 @@ def _run(
     stopping: EarlyStopping | None,
     callback: Callback | None,
     epochs: int,
-    seed: int | None,
-    run_seed: int,
 ) -> None:
-    history, optimizer = loop.history, loop.step.optimizer
-    untouched, earlier_seed = loop.checkpoint, optimizer.shuffle_seed
-    unseeded = [m for m in scorer.model.modules() if isinstance(m, Dropout) and not m.seeded]
-    optimizer.shuffle_seed = run_seed
-    for position, dropout in enumerate(unseeded if seed is not None else ()):
-        dropout.reseed(np.random.default_rng([run_seed, 2, position]))
+    history = loop.history
     is_watched = bool(len(history.curves) > 1 or stopping or callback)
-    data_is_good = False  # known once an epoch has been through all of it
     likely = 3 * stopping.patience if stopping else epochs
-    try:
-        for _ in loop.epochs(epochs, likely, one_at_a_time=is_watched):
-            scorer.score(history)
-            data_is_good = True
-            is_stale = stopping is not None and stopping.should_stop(history, loop.checkpoint)
-            answer = callback(history) if callback else None
-            if is_stale or (isinstance(answer, bool | np.bool_) and answer):
-                history.stopped_early = len(history.loss) < epochs
-                break
-    except Exception as error:
-        if not data_is_good and not isinstance(error, DivergenceError):
-            untouched.restore()
-            optimizer.shuffle_seed = earlier_seed
-            for dropout in unseeded:
-                dropout.seeded = False
-        raise
+    # The loss of a full batch is that of the weights before the epoch's one step. A run of one
+    # epoch keeps its step all the same, or a series of such runs would never move.
+    is_full_batch = loop.batch_size == len(loop.rows.chosen)
+    lags = stopping and stopping.curve == "loss" and is_full_batch and epochs > 1
+    for before in loop.epochs(epochs, likely, one_at_a_time=is_watched):
+        for name, score in scorer.scores().items():
+            history[name].append(score)
+        is_over = stopping and stopping.should_stop(history, before if lags else loop.checkpoint)
+        if callback:
+            answer = callback(history)
+            is_over = is_over or (isinstance(answer, bool | np.bool_) and bool(answer))
+            loop.take_checkpoint()  # it may have set weights
+        if is_over:
+            history.stopped_early = len(history.loss) < epochs
+            break
 
 
-def _prepare_rows(
-    step: Step,
-    given: tuple[Any, Any, Any],
-    validation_data: Any,
-    fraction: float | None,
-    class_weight: Any,
-    seed: int,
-) -> tuple[dataset.Rows, dataset.Rows | None]:
-    dtype, is_pure = step.dtype, step.watch.is_pure
-    training, validation = dataset.load_rows(*given, dtype, is_pure), None
-    if validation_data is not None:
-        if (
-            fraction
-            or not isinstance(validation_data, tuple | list)
-            or len(validation_data) not in (2, 3)
-        ):
-            raise ValueError("Pass validation_data=(x, y) or a validation_fraction, and not both.")
-        x, y, weights = (*validation_data, None)[:3]
-        validation = dataset.load_rows(x, y, weights, dtype, is_pure, "validation ")
-    elif fraction:
-        training, validation = dataset.split(training, fraction, seed)
-    per_class = None
-    if class_weight is not None:
-        outputs = step.model.predict_raw(training.tables[0][:1]).size
-        per_class = dataset.weights_of_classes(class_weight, training, max(outputs, 2))
-    training = dataset.weighted(training, per_class, dtype)
-    return training, validation and dataset.weighted(validation, per_class, dtype)
+def _load(step: Step, x: Any, y: Any, weights: Any = None, *, prefix: str = "") -> Rows:
+    schema = step.model.data_schema
+    x, y = schema.match_x(x, f"{prefix}x"), schema.match_y(y, f"{prefix}y")
+    rows = load_rows(x, y, weights, step.dtype, step.watch.is_pure, prefix)
+    if not hasattr(y, "dtype") and getattr(step.loss, "func", step.loss) in LOSSES:
+        require_exact(y, step.dtype, f"{prefix}y")  # the loss may get these integers as floats
+    return rows
+
+
+def _seed_run(
+    model: Module, optimizer: Optimizer, seed: int, seeds_dropout: bool, undo: ExitStack
+) -> None:
+    undo.callback(setattr, optimizer, "shuffle_seed", optimizer.shuffle_seed)
+    optimizer.shuffle_seed = seed
+    unseeded = [m for m in model.modules() if isinstance(m, Dropout) and not m.seeded]
+    for position, dropout in enumerate(unseeded if seeds_dropout else ()):
+        undo.callback(setattr, dropout.counter, "data", dropout.counter.numpy())
+        undo.callback(setattr, dropout, "seeded", False)
+        dropout.reseed(np.random.default_rng([seed, 2, position]))
 
 
 def _run_seed(seed: int | None, optimizer: Optimizer) -> int:

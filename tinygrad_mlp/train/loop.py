@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.train.checkpoint import Checkpoint
 from tinygrad_mlp.train.choice import Chooser
 from tinygrad_mlp.train.dataset import Rows, shuffled
@@ -45,19 +46,23 @@ class Loop:
         self._burst = 1  # steps
         self._planned_epochs = 0
         self._runner: Runner | None = None
-        self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+        self.take_checkpoint()
         self._non_finite = self.checkpoint.count_non_finite()  # a user's mask may hold infinities
 
-    def epochs(self, total: int, likely: int, one_at_a_time: bool) -> Iterator[None]:
-        """Train, and yield whenever some epochs have been added to the history.
+    def take_checkpoint(self) -> None:
+        self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+
+    def epochs(self, total: int, likely: int, one_at_a_time: bool) -> Iterator[Checkpoint]:
+        """Train. Whenever some epochs have been added to the history, yield the state before them.
 
         A run that may stop early is expected to last `likely` epochs, or twice what it has so far.
         """
         steady_since = 0
         while (remaining := total - len(self.history.loss)) > 0:
+            self._optimizer.require_rate()
             if self.step.watch.changed():  # by a callback, say; and it may well be again
                 self.step = self.step.renewed()
-                self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+                self.take_checkpoint()
                 done = len(self.history.loss)
                 likely, steady_since = done - steady_since if done else likely, done
             expected = max(likely, len(self.history.loss) - steady_since)
@@ -66,8 +71,9 @@ class Loop:
             if self.step.watch.is_pure and not (self._optimizer.schedule or one_at_a_time):
                 most = min(self._burst // len(self._sizes), _BURST_ROWS // len(self.rows.chosen))
                 count = min(max(most, 1), remaining)
+            before = self.checkpoint
             self._train(runner, count)
-            yield
+            yield before
             self.progress.update(self.history)
 
     def close(self) -> None:
@@ -78,18 +84,17 @@ class Loop:
     def _current_runner(self, expected_epochs: int) -> Runner:
         runner, backend = self._runner, self.step.backend
         is_current = runner is not None and runner.step is self.step
-        if backend == "auto" and is_current and expected_epochs < 2 * self._planned_epochs:
+        if interpreter.get() is not None:  # a tool such as detect_anomaly must see every op
+            backend = "eager"
+        elif backend == "auto" and is_current and expected_epochs < 2 * self._planned_epochs:
             backend = self.history.backend
         elif backend == "auto":
-            batch = [table[: self._sizes[0]] for table in self.rows.tables]
+            batch = self.rows.batch(slice(self._sizes[0]))
             steps, is_uneven = expected_epochs * len(self._sizes), self._sizes[-1] < self._sizes[0]
             backend = Chooser(self.step).backend(steps, batch, is_uneven)
             self._planned_epochs = expected_epochs
         if runner is None or not is_current or backend != self.history.backend:
-            rows = len(self.rows.chosen)
-            runner = self._runner = Runner(
-                self.step, self.rows.tables, rows, self.batch_size, backend
-            )
+            runner = self._runner = Runner(self.step, self.rows, self.batch_size, backend)
             self.history.backend = backend
         return runner
 

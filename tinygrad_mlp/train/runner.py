@@ -7,72 +7,87 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.train.compiled import CompiledStep
+from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.step import Step
+
+_CONVERTED_AT_ONCE = 1 << 18  # elements
 
 
 class Runner:
-    """Runs a Step on batches of rows of `tables`. An epoch has `rows` rows."""
+    """Runs a Step on batches of `rows`."""
 
-    def __init__(
-        self, step: Step, tables: Sequence[Array], rows: int, batch_size: int, backend: str
-    ) -> None:
+    def __init__(self, step: Step, rows: Rows, batch_size: int, backend: str) -> None:
         self.step = step
-        self._tables, self._batch_size = tables, batch_size
-        self._per_epoch = -(-rows // batch_size)
+        self._rows, self._batch_size = rows, batch_size
+        self._per_epoch = -(-len(rows.chosen) // batch_size)
+        self._short = len(rows.chosen) % batch_size  # the rows of an epoch's last batch, or 0
         self._compiled = None
         if backend != "eager":
-            sizes = [batch_size, rows % batch_size] if rows % batch_size else [batch_size]
-            batches = [[table[:size] for table in tables] for size in sizes]
+            batches = [rows.batch(slice(size)) for size in (batch_size, self._short) if size]
             self._compiled = CompiledStep(step, batches, backend, in_bursts=True)
 
     def run(self, order: Array, first: int, count: int) -> Array:
-        """The losses of `count` steps, or of fewer if the last is not finite.
+        """The losses of up to `count` steps. If one is not finite, it is the last.
 
         Each row of `order` lists an epoch's rows; `first` counts batches from the start of `order`.
         """
-        compiled = self._compiled
-        if compiled is None:
-            return self._run_in_python(order, first, count)
-        with compiled.lock:
-            compiled.take_tensors()
-            return self._run_compiled(compiled, order, first, count)
-
-    def _run_compiled(self, compiled: CompiledStep, order: Array, first: int, count: int) -> Array:
-        native = compiled.executable.code.native
-        if native is None or native.loop is None:
-            return self._run_in_python(order, first, count)
-        losses = np.zeros(count, compiled.routines[0].outputs[0].dtype)
-        done = native.loop(compiled.executable.arena, self._tables, order, first, losses)
-        if done < count and math.isfinite(losses[done]):
-            rows = self._rows(order, first + done)
-            self.step.raise_failed_check([table[rows] for table in self._tables])
-        return losses[: done + 1].astype(np.float64)
+        if self._rows.is_ready:
+            return self._run(self._rows.tables, order, first, count)
+        losses: list[float] = []
+        while len(losses) < count and (not losses or math.isfinite(losses[-1])):
+            losses.extend(self._run_converted(order, first + len(losses), count - len(losses)))
+        return np.array(losses)
 
     def close(self) -> None:
         if self._compiled is not None:
             self._compiled.release_tensors()
 
-    def _rows(self, order: Array, number: int) -> Array:
+    def _run_converted(self, order: Array, first: int, count: int) -> Array:
+        """Convert the next few batches of a memory map, and run them as a short epoch."""
+        size, (epoch, batch) = self._batch_size, divmod(first, self._per_epoch)
+        fitting = _CONVERTED_AT_ONCE // (size * sum(table[0].size for table in self._rows.tables))
+        count = max(1, min(count, fitting, self._per_epoch - batch))
+        rows = order[epoch, batch * size : (batch + count) * size]
+        # Native code expects each epoch to end in the short batch, even if it stops before that.
+        in_turn = np.arange(len(rows) // size * size + self._short, dtype=np.int64) % len(rows)
+        return self._run(self._rows.batch(rows), in_turn[None], 0, count)
+
+    def _run(self, tables: Sequence[Array], order: Array, first: int, count: int) -> Array:
+        compiled = self._compiled
+        if compiled is None:
+            return self._run_in_python(tables, order, first, count)
+        with compiled.lock:
+            compiled.take_tensors()
+            native = compiled.executable.code.native
+            if native is None or native.loop is None:
+                return self._run_in_python(tables, order, first, count)
+            losses = np.zeros(count, compiled.routines[0].outputs[0].dtype)
+            done = native.loop(compiled.executable.arena, tables, order, first, losses)
+            if done < count and math.isfinite(losses[done]):
+                rows = self._rows_of_batch(order, first + done)
+                self.step.raise_failed_check([table[rows] for table in tables])
+        return losses[: done + 1].astype(np.float64)
+
+    def _rows_of_batch(self, order: Array, number: int) -> Array:
         epoch, batch = divmod(number, self._per_epoch)
         return order[epoch, batch * self._batch_size : (batch + 1) * self._batch_size]
 
-    def _run_in_python(self, order: Array, first: int, count: int) -> Array:
-        take_step = self._eager_step if self._compiled is None else self._compiled_step
+    def _run_in_python(
+        self, tables: Sequence[Array], order: Array, first: int, count: int
+    ) -> Array:
         losses = []
         with np.errstate(all="ignore"):  # overflow shows in the loss, and is reported from there
             for number in range(first, first + count):
-                losses.append(loss := take_step(self._rows(order, number)))
+                losses.append(loss := self._take_step(tables, self._rows_of_batch(order, number)))
                 if not math.isfinite(loss):
                     break
         return np.array(losses)
 
-    def _eager_step(self, rows: Array) -> float:
-        return float(self.step(*[table.take(rows, 0) for table in self._tables]))
-
-    def _compiled_step(self, rows: Array) -> float:
-        assert self._compiled is not None
+    def _take_step(self, tables: Sequence[Array], rows: Array) -> float:
+        if self._compiled is None:
+            return float(self.step(*[table.take(rows, 0) for table in tables]))
         inputs, run, (loss,) = self._compiled.routines[len(rows) != self._batch_size]
-        for table, place in zip(self._tables, inputs, strict=True):
+        for table, place in zip(tables, inputs, strict=True):
             table.take(rows, 0, place, "clip")  # any mode but "raise" writes straight to `place`
         if run():
             self.step.raise_failed_check(inputs)
