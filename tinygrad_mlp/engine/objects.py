@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +22,8 @@ class Attribute(str):
     """A key that is written `.name`. Any other key is written `[key]`."""
 
 
-class Path(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Path:
     """The way to an object. It links to its holder's path, so a long chain copies nothing."""
 
     holder: Any = None
@@ -38,9 +40,12 @@ class Path(NamedTuple):
         return steps[::-1]
 
     def __str__(self) -> str:
-        """As in code: `.layers[0].weight`."""
-        keys = (step.key for step in self.steps())
-        return "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in keys)
+        return spelled(step.key for step in self.steps())
+
+
+def spelled(keys: Iterable[Any]) -> str:
+    """As in code: `.layers[0].weight`."""
+    return "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in keys)
 
 
 def parts(thing: Any) -> Parts:
@@ -106,8 +111,9 @@ def reachable(
             continue
         seen[id(thing)] = thing
         yield path, thing
-        inside = [(Path(thing, key, path, path.depth + 1), part) for key, part in parts(thing)]
-        if nearest_first:
-            waiting.extend(inside)
-        else:
-            waiting.extendleft(reversed(inside))
+        if held := parts(thing):
+            inside = [(Path(thing, key, path, path.depth + 1), part) for key, part in held]
+            if nearest_first:
+                waiting.extend(inside)
+            else:
+                waiting.extendleft(reversed(inside))

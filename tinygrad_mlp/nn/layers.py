@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Value, as_float
+from tinygrad_mlp.nn.buffer import StreamPosition
 from tinygrad_mlp.nn.config import SavedConfig, rebuildable
 from tinygrad_mlp.nn.data import as_exact_floats
 from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
@@ -123,7 +124,7 @@ class Dropout(Module):
         if not 0 <= p < 1:
             raise ValueError(f"The dropout probability must be at least 0 and below 1, not {p}.")
         self.p = float(p)
-        self.counter = Tensor(np.zeros(1, np.uint32))
+        self.counter = StreamPosition(np.zeros(1, np.uint32))
         self.reseed(seed)
 
     def reseed(self, seed: Seed) -> None:
@@ -155,7 +156,8 @@ class Dropout(Module):
     @classmethod
     def from_config(cls, saved: SavedConfig) -> Self:
         layer = cls(saved.number("p"))
-        layer.counter = saved.tensor("counter", [1], "uint32")
+        del layer.counter  # take the file's own, which another Dropout may share
+        layer.counter = saved.tensor("counter", [1], "uint32", StreamPosition)
         return layer
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from textwrap import indent
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +13,11 @@ from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import recording
 from tinygrad_mlp.engine.trees import leaves_with_paths
+from tinygrad_mlp.nn.buffer import Buffer
 from tinygrad_mlp.nn.data import as_numbers, require_exact, require_finite
 from tinygrad_mlp.nn.schema import Schema
+from tinygrad_mlp.nn.search import dotted, search
+from tinygrad_mlp.nn.state import Stateful, check_call, named_state
 from tinygrad_mlp.ops.softmax import softmax
 
 _CHUNK_ROWS = 1024
@@ -25,10 +26,10 @@ _CHUNK_ROWS = 1024
 _predicting: ContextVar[bool] = ContextVar("predicting", default=False)
 
 
-class Module:
+class Module(Stateful):
     """The base of layers and models. Subclass it, keep weights as attributes, write `forward`.
 
-    Tensors and other Modules are found in attributes, and in lists, tuples and dicts there.
+    Tensors and other Modules are found in attributes, and in the containers and objects there.
 
     >>> class Residual(tg.Module):
     ...     def __init__(self, width):
@@ -51,14 +52,18 @@ class Module:
     @property
     def __call__(self) -> Callable[..., Any]:
         """Calling a module is calling its `forward`, with no wrapper to pass the arguments on."""
-        return self.forward if self.data_schema.x_columns is None else self._forward_by_name
+        is_plain = self.state_notes is None and self.data_schema.x_columns is None
+        return self.forward if is_plain else self._checked_forward
 
-    def _forward_by_name(self, *args: Any, **kwargs: Any) -> Any:
+    def _checked_forward(self, *args: Any, **kwargs: Any) -> Any:
         if args:
             args = (self.data_schema.match_x(args[0]), *args[1:])
         elif "x" in kwargs:
             kwargs["x"] = self.data_schema.match_x(kwargs["x"])
-        return self.forward(*args, **kwargs)
+        outputs = self.forward(*args, **kwargs)
+        if self.state_notes:
+            check_call(self, self.state_notes, outputs)
+        return outputs
 
     def modules(self) -> list[Module]:
         """This module and every module inside it, once each."""
@@ -66,32 +71,44 @@ class Module:
 
     def named_modules(self) -> dict[str, Module]:
         """The same by their dotted names, with "" for this one."""
-        return {"": self} | {name: m for name, m in self._parts() if isinstance(m, Module)}
+        return {dotted(path): m for path, m in search(self) if isinstance(m, Module)}
 
     def named_tensors(self) -> dict[str, Tensor]:
-        """The parameters, and other state such as a Dropout's place in its random stream."""
-        pairs = [(name, t) for name, t in self._parts() if isinstance(t, Tensor) and _is_state(t)]
-        if len(named := dict(pairs)) < len(pairs):
+        """All that a file keeps: parameters, Buffers, and Tensors of integers."""
+        tensors, lost = named_state(self)
+        if lost:
             raise ValueError(
-                "Two weights have the same dotted name. Rename the keys that hold them."
+                f"The constant {lost[0]!r} has been replaced by plain numbers, which are not "
+                "saved. Assign tg.Tensor(numbers) there, or assign to its .data."
             )
-        return named
+        return tensors
 
     def named_parameters(self) -> dict[str, Tensor]:
         """The weights by their dotted names. A tied weight appears once; frozen ones are in."""
-        return {name: t for name, t in self.named_tensors().items() if t.dtype.kind == "f"}
+        return {
+            name: tensor if tensor.is_declared else tensor.detach()  # in a constant's place
+            for name, tensor in named_state(self)[0].items()
+            if tensor.dtype.kind == "f" and not isinstance(tensor, Buffer)
+        }
 
     def parameters(self) -> list[Tensor]:
         """The weights, in the order in which they were assigned: w1, b1, w2, b2, ..."""
         return list(self.named_parameters().values())
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of each weight, by name."""
-        return {name: tensor.numpy() for name, tensor in self.named_parameters().items()}
+        """A copy of each weight and Buffer, by name."""
+        return {name: tensor.numpy() for name, tensor in self._state_dict_tensors().items()}
+
+    def _state_dict_tensors(self) -> dict[str, Tensor]:
+        return {
+            name: tensor
+            for name, tensor in self.named_tensors().items()
+            if (tensor.is_in_state_dict if isinstance(tensor, Buffer) else tensor.dtype.kind == "f")
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Set every weight from `state`; or, if anything does not fit, raise and set none."""
-        weights = self.named_parameters()
+        """Set every weight and Buffer; or, if anything does not fit, raise and set none."""
+        weights = self._state_dict_tensors()
         if weights.keys() != state.keys():
             raise ValueError(
                 f"The state does not fit this model: it lacks {sorted(weights - state.keys())} "
@@ -107,8 +124,9 @@ class Module:
 
     def zero_grad(self) -> None:
         """Forget the gradient of every weight."""
-        for weight in self.parameters():
-            weight.grad = None
+        for _, part in search(self):  # quicker than naming them, and this runs at every step
+            if isinstance(part, Tensor) and part.is_declared:
+                part.grad = None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze (False) or unfreeze (True) every weight."""
@@ -190,18 +208,6 @@ class Module:
             recording.reset(was_recording)
             _predicting.reset(was_predicting)
 
-    def _parts(self) -> Iterator[tuple[str, Module | Tensor]]:
-        seen = {id(self)}
-        unvisited = list(vars(self).items())[::-1]
-        while unvisited:
-            name, part = unvisited.pop()
-            if not isinstance(part, _HOLDERS) or id(part) in seen:
-                continue
-            seen.add(id(part))
-            if isinstance(part, Module | Tensor):
-                yield name, part
-            unvisited += [(f"{name}.{key}", value) for key, value in _entries(part)][::-1]
-
     def describe(self) -> str:
         """This module's own line in a summary."""
         return type(self).__name__
@@ -227,8 +233,10 @@ class Module:
 
     def _listed(self) -> dict[str, Module | str]:
         """What a summary shows directly under this module."""
-        parts = leaves_with_paths(vars(self))
-        return {".".join(map(str, path)): part for path, part in parts if isinstance(part, Module)}
+        inner = search(self, into_modules=False)[1:]
+        held = {".".join(map(str, path)): part for path, part in leaves_with_paths(vars(self))}
+        held |= {dotted(path): part for path, part in inner}  # `held` has the repeats too
+        return {name: part for name, part in held.items() if isinstance(part, Module)}
 
 
 def run_to_the_end(*changes: Callable[[], None]) -> None:
@@ -239,19 +247,3 @@ def run_to_the_end(*changes: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         run_to_the_end(*changes)
         raise
-
-
-_HOLDERS = (Module, Tensor, dict, list, tuple, deque, SimpleNamespace)
-
-
-def _is_state(tensor: Tensor) -> bool:
-    """Not so for the result of an op, such as an activation that `forward` has kept."""
-    return tensor.is_declared
-
-
-def _entries(part: Any) -> Any:
-    if isinstance(part, Tensor):
-        return ()
-    if isinstance(part, list | tuple | deque):
-        return enumerate(part)
-    return (part if isinstance(part, dict) else vars(part)).items()

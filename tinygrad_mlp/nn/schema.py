@@ -25,6 +25,7 @@ TARGET_KINDS = {
     "labels": "rows of yes-or-no labels. Use model.predict_raw(x) for its outputs: if they are "
     "logits, above 0 means yes, and tg.sigmoid gives the probabilities",
 }
+_DISTANCES = (mse, mae, huber)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Schema:
     x_columns: Names = None
     y_columns: Names = None
     targets: str = "classes"
+    estimates_targets: bool = False  # the outputs are in the targets' own units, and not logits
 
     def match_x(self, x: Any, role: str = "x") -> Any:
         """`x` with the columns that were fitted, in their order. A Series is one row."""
@@ -61,8 +63,9 @@ def schema_after_fit(model: Module, x: Any, y: Any, loss: Callable[..., Any]) ->
     def output_ndim() -> int:
         return model.predict_raw(getattr(x, "iloc", x)[:1]).ndim
 
-    kind = _kind_of_targets(names.match_y(y), getattr(loss, "func", loss), output_ndim)
-    return Schema(names.x_columns, names.y_columns, kind)
+    loss = getattr(loss, "func", loss)  # inside a partial
+    kind = _kind_of_targets(names.match_y(y), loss, output_ndim)
+    return Schema(names.x_columns, names.y_columns, kind, loss in _DISTANCES)
 
 
 def plain_name(name: Any) -> Any:
@@ -126,7 +129,7 @@ def _kind_of_targets(y: Any, loss: Any, output_ndim: Callable[[], int]) -> str:
         return "classes"  # one-hot, whether as 0 and 1, -1 and 1, or smoothed
     if loss is sigmoid_cross_entropy:
         return "labels"
-    if loss not in (mse, mae, huber) and low >= 0:  # the user's own loss: the targets must tell
+    if loss not in _DISTANCES and low >= 0:  # the user's own loss: the targets must tell
         if has_rows and everywhere(lambda rows: abs(rows.sum(axis=-1) - 1) < 1e-3):
             return "classes"  # probabilities
         is_whole = everywhere(lambda rows: rows == np.floor(rows, dtype=np.float64))

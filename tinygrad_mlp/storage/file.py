@@ -64,7 +64,7 @@ def read(path: str | PathLike[str]) -> tuple[Record, Arrays]:
             f"It is cut short, damaged, or not a safetensors file ({error}). "
             "Copy it again, or pass a file that tg.save wrote."
         ) from None
-    if "checksum" in description and description.pop("checksum") != _checksum(description, arrays):
+    if "checksum" in description and description["checksum"] != _checksum(description, arrays):
         raise damaged("its contents do not match its checksum")
     return description, arrays
 
@@ -76,7 +76,8 @@ def _json(value: Any) -> str:
 def _checksum(description: Record, arrays: Arrays) -> str:
     names = sorted(arrays)
     layout = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
-    digest = hashlib.sha256(_json([description, layout]).encode())
+    rest = {key: value for key, value in description.items() if key != "checksum"}
+    digest = hashlib.sha256(_json([rest, layout]).encode())
     for name in names:
         digest.update(arrays[name].astype(arrays[name].dtype.newbyteorder("<"), copy=False).data)
     return digest.hexdigest()

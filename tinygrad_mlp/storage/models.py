@@ -4,6 +4,7 @@ The description is a flat table of modules by dotted name, with "" for the model
 refers to its tensors and inner modules by name, so a part that is used twice is stored once.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from tinygrad_mlp.nn.config import LAYERS
 from tinygrad_mlp.nn.layers import function_name
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.schema import TARGET_KINDS, Schema, plain_name
+from tinygrad_mlp.nn.search import search
 from tinygrad_mlp.ops.activations import ACTIVATIONS
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
 from tinygrad_mlp.storage.file import Arrays, Record, damaged, field, mismatch, require_same_layout
@@ -121,7 +123,9 @@ class _Reader:
     def functions(self, key: str) -> list[Callable[..., Any]]:
         return [self._step(step) for step in field(self.record, key, list)]
 
-    def tensor(self, key: str, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+    def tensor(
+        self, key: str, shape: Sequence[int], dtype: str | None = None, cls: type[Tensor] = Tensor
+    ) -> Any:
         name, dtypes = field(self.record, key, str), [dtype] if dtype else ["float32", "float64"]
         if name not in self.tensors:
             raise damaged(f"it lacks the tensor {name!r}")
@@ -131,7 +135,9 @@ class _Reader:
                 f"{name!r} should be {' or '.join(dtypes)} of shape {tuple(shape)}, "
                 f"but is {tensor.dtype} of shape {tensor.shape}"
             )
-        return tensor
+        if not isinstance(tensor, cls):
+            self.tensors[name] = cls(tensor)
+        return self.tensors[name]
 
     def _step(self, reference: object) -> Callable[..., Any]:
         match reference:
@@ -157,8 +163,16 @@ def _unknown(part: str) -> ValueError:
 
 def prepare(model: Module, description: Record, saved: Arrays) -> Callable[[], None]:
     """Check that the file fits `model`, and return the function that fills the model in."""
-    tensors, weights = model.named_tensors(), model.named_parameters()
+    unsaved = [] if "checksum" in description else _once_overlooked(model, saved)
+    tensors = {name: t for name, t in model.named_tensors().items() if name not in unsaved}
+    weights = {name: w for name, w in model.named_parameters().items() if name in tensors}
     require_same_layout(saved, tensors, "model")
+    if unsaved:
+        warnings.warn(
+            f"The release that wrote this file did not save {unsaved}, which are held in a closure "
+            "or another object. They keep the values that this model gave them.",
+            stacklevel=3,
+        )
     frozen = field(description, "frozen", list)
     records, architectures = field(description, "modules", dict), _architectures(model)
     attributes: list[tuple[Any, str, Any]] = []
@@ -181,6 +195,12 @@ def prepare(model: Module, description: Record, saved: Arrays) -> Callable[[], N
     return fill_in
 
 
+def _once_overlooked(model: Module, saved: Arrays) -> list[str]:
+    """Files from before the checksum have only what attributes and plain containers held."""
+    seen = {id(part) for _, part in search(model, into_objects=False)}
+    return [n for n, t in model.named_tensors().items() if id(t) not in seen and n not in saved]
+
+
 def _schema(record: Record) -> Schema:
     if "data" not in record:
         return Schema()
@@ -188,7 +208,8 @@ def _schema(record: Record) -> Schema:
     x, y = (field(data, key, list | None) for key in ("x_columns", "y_columns"))
     if (targets := field(data, "targets", str)) not in TARGET_KINDS:
         raise _unknown(f"kind of targets {targets!r:.80}")
-    return Schema(plain_name(x) if x else None, plain_name(y) if y else None, targets)
+    x, y = (plain_name(names) if names else None for names in (x, y))
+    return Schema(x, y, targets, field(data, "estimates_targets", bool))
 
 
 def _require_same_architecture(name: str, saved: Record, own: Record) -> None:

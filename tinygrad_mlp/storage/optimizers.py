@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 from tinygrad_mlp.engine.core import Tensor
@@ -49,14 +50,15 @@ def _family(optimizer: Optimizer) -> type[Optimizer]:
     return next(family for family in _SETTINGS if isinstance(optimizer, family))
 
 
-def _param_names(optimizer: Optimizer, model: Module) -> list[str]:
+def _param_names(optimizer: Optimizer, model: Module) -> list[str | None]:
+    """None stands for a constant that the model has replaced since, which no step touches."""
     names = {id(tensor): name for name, tensor in model.named_tensors().items()}
-    if any(id(param) not in names for param in optimizer.params):
+    if any(param.requires_grad and id(param) not in names for param in optimizer.params):
         raise ValueError(
             "The optimizer updates a Tensor that is not part of the model. Create the optimizer "
             "from this model's parameters(), and keep every trained Tensor in the model."
         )
-    return [names[id(param)] for param in optimizer.params]
+    return [names.get(id(param)) for param in optimizer.params]
 
 
 def _describe_schedule(schedule: Any) -> Record | None:
@@ -72,9 +74,11 @@ def prepare(
     if "optimizer" not in description:
         raise ValueError("It was saved without an optimizer. Load it without one.")
     record, own = field(description, "optimizer", dict), describe(optimizer, model)
-    for key in ("type", "params"):
-        if field(record, key, object) != own[key]:
-            raise mismatch(f"the {key!r}", record[key], own[key], "optimizer")
+    if field(record, "type", object) != own["type"]:
+        raise mismatch("the 'type'", record["type"], own["type"], "optimizer")
+    pairs = zip_longest(field(record, "params", list), own["params"], fillvalue="")
+    if any("" in pair or (None not in pair and pair[0] != pair[1]) for pair in pairs):
+        raise mismatch("the 'params'", record["params"], own["params"], "optimizer")
     checked = _stand_in(optimizer, record)
     settings = {name: getattr(checked, name) for name in own["settings"]}
 
