@@ -1,14 +1,17 @@
 """Models and optimizers come back as they were saved."""
 
+import copy
 import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
 import tinygrad_mlp as tg
+from tinygrad_mlp.nn.config import LAYERS
 from tinygrad_mlp.storage import load, save
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -269,3 +272,46 @@ def test_arrays_that_lie_column_by_column_keep_their_values(path):
     load(path, other, resumed)
     assert_same_tensors(model, other)
     assert_array_equal(resumed.state["last"].numpy(), optimizer.state["last"].numpy())
+
+
+def test_an_old_file_opens_without_what_a_closure_held_and_says_so():
+    scale = tg.Tensor(2.0)
+    model = tg.Sequential(lambda x: x * scale, tg.Dense(4, 3, seed=1), tg.Dropout(0.25))
+    model.mean = tg.Buffer(np.zeros(3))  # it was a constant then
+    with pytest.warns(UserWarning, match=r"did not save \['layers\.0\.scale'\]"):
+        load(FIXTURES / "format-1-closure.safetensors", model)
+    assert_allclose(model.predict_raw(X), 2 * tg.Dense(4, 3, seed=0).predict_raw(X))
+    assert model.mean.tolist() == [0, 1, 2]
+
+
+def test_a_file_with_a_checksum_and_column_names_stays_readable():
+    model = load(FIXTURES / "format-1-checksum.safetensors")
+    row = pd.DataFrame([[1000, 100, 10, 1]], columns=["é", ("b", 2), 1, "a"])
+    assert model.predict_raw(row).tolist() == [[6421, 7533]]
+    with pytest.raises(ValueError, match="real-valued"):
+        model.predict(row)
+
+
+def test_a_new_layer_needs_nothing_in_storage(path, monkeypatch):
+    class Shift(tg.Module):
+        def __init__(self, by):
+            self.by = tg.Buffer(by)
+
+        def config(self):
+            return {"sizes": self.by.shape, "by": self.by}
+
+        @classmethod
+        def from_config(cls, saved):
+            return cls(saved.tensor("by", saved.sizes(1)))
+
+    monkeypatch.setitem(LAYERS, "Shift", Shift)
+    model = tg.Sequential(Shift([1.0, 2.0]))
+    save(model, path)
+    assert_same_tensors(model, load(path))
+
+
+def test_dropouts_that_share_a_stream_still_do(path):
+    dropout = tg.Dropout(seed=0)
+    save(tg.Sequential(dropout, copy.copy(dropout)), path)
+    first, second = load(path)
+    assert first.counter is second.counter
