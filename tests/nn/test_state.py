@@ -203,6 +203,18 @@ def test_a_constant_keeps_the_graph_that_it_is_given(path):
     assert tg.load(path, fresh, tg.Adam(fresh.parameters())).h.item() == 18
 
 
+@pytest.mark.parametrize("kind", [tg.Tensor, tg.Buffer])
+@pytest.mark.parametrize("order", [("now", "before"), ("before", "now")])
+def test_state_that_is_handed_on_keeps_both_names(kind, order):
+    model = tg.Module()
+    for name in order:
+        setattr(model, name, kind(0.0))
+    for step in range(3):
+        model.before = model.now
+        model.now = model.now + 1
+        assert model.state_dict() == {"before": step, "now": step + 1}
+
+
 class Listed(tg.Module):
     def __init__(self, tensor, update):
         self.stats, self.update = {"sums": []}, update

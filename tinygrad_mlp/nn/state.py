@@ -67,12 +67,8 @@ class Stateful(Searchable):
             if new is not old:
                 old.hold(old.conforming(new, f"new values for {name!r}"))
             return
-        if (
-            isinstance(new, Buffer)
-            and new is not old
-            and any(new is v for v in vars(self).values())
-        ):
-            new = new.detach()  # after `self.h = self.h0`, assigning to h must not overwrite h0
+        if _is_declared(new) and not new.requires_grad and new is not old:
+            new = _lent(self, new)
         elif _is_constant_like(old, new) and (old.is_declared or (name,) in _notes(self).declared):
             new = Tensor(new, dtype=np.result_type(old.dtype, new))
         super().__setattr__(name, new)
@@ -135,6 +131,17 @@ def check_call(module: Stateful, notes: Notes, outputs: Any) -> None:
                 )
 
 
+def _lent(module: Stateful, tensor: Tensor) -> Tensor:
+    """What `self.b = self.a` puts in b. A Buffer or a constant stays a's, whatever b does next."""
+    owner = next((name for name, held in vars(module).items() if held is tensor), None)
+    if owner is None:
+        return tensor
+    if isinstance(tensor, Buffer):
+        return tensor.detach()
+    _note(module, declared={**_notes(module).declared, (Attribute(owner),): tensor})
+    return tensor
+
+
 def _then_take_notes(init: Callable[..., None]) -> Callable[..., None]:
     @wraps(init)
     def init_then_take_notes(self: Stateful, *args: Any, **kwargs: Any) -> None:
@@ -164,7 +171,8 @@ def _replaced_constants(module: Stateful, notes: Notes) -> Iterator[tuple[Place,
     for place, tensor in notes.declared.items():
         if not _is_declared(now := _at(module, place)):
             _require_kept(module, place, tensor, may_be_redeclared=True)
-            if not tensor.requires_grad and not _holds(module, tensor):
+            is_lent = len(place) > 1 and _holds(module, tensor)  # as in `self.hs = [self.h0]`
+            if not (tensor.requires_grad or is_lent):
                 yield place, tensor, now
 
 
