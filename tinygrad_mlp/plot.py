@@ -12,8 +12,10 @@ import numpy as np
 
 from tinygrad_mlp import extras
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.nn.data import as_numbers, require_finite
+from tinygrad_mlp.nn.data import as_numbers, require_aligned, require_finite
+from tinygrad_mlp.nn.layers import Sequential
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.ops.activations import sigmoid
 from tinygrad_mlp.ops.softmax import softmax
 from tinygrad_mlp.train.history import History
 
@@ -84,6 +86,7 @@ def decision_boundary(
     >>> tg.plot.decision_boundary(tg.MLP([4, 8, 3]), x, y, features=(2, 3)).get_xlabel()
     'feature 2'
     """
+    require_aligned(x=x, y=y)
     table, labels = as_numbers(x, "x"), np.asarray(y)
     if table.ndim != 2 or len(table) == 0 or labels.shape not in [(len(table),), (len(table), 1)]:
         raise ValueError(
@@ -105,9 +108,9 @@ def decision_boundary(
 
     chances = np.stack([chances_along(height) for height in up])
     classes = getattr(model, "classes_", np.arange(chances.shape[-1]))
-    if strangers := set(labels.tolist()) - set(classes.tolist()):
+    if unknown := set(labels.tolist()) - set(classes.tolist()):
         raise ValueError(
-            f"y has the label {strangers.pop()!r}, but the model's classes are "
+            f"y has the label {unknown.pop()!r}, but the model's classes are "
             f"{classes.tolist()}. Pass the labels in the form that the model was trained on."
         )
 
@@ -192,13 +195,22 @@ def _span(values: Array, count: int) -> Array:
 
 def _chances(model: Any, rows: Array, like: Any) -> Array:
     """Each class's probability for each row."""
-    if not isinstance(model, Module):  # an estimator fitted on a DataFrame expects one
-        named = type(like)(rows, columns=like.columns) if hasattr(like, "columns") else rows
+    # A model that was fitted to a DataFrame finds its columns by name.
+    named = type(like)(rows, columns=like.columns) if hasattr(like, "iloc") else rows
+    if not isinstance(model, Module):
         return np.asarray(model.predict_proba(named))
-    logits = model.predict_raw(rows).reshape(len(rows), -1)
-    if logits.shape[1] == 1:  # a yes-or-no logit is the lead of "yes" over "no"
-        logits = np.column_stack([np.zeros_like(logits), logits])
-    return np.asarray(softmax(logits))
+    outputs = model.predict_raw(named).reshape(len(rows), -1)
+    last: Any = model
+    while isinstance(last, Sequential) and len(last):
+        last = last[-1]
+    is_squashed = getattr(last, "activation", last) in (sigmoid, softmax)
+    is_lone = outputs.shape[1] == 1
+    if is_lone and (is_squashed or model.data_schema.estimates_targets):
+        yes = np.clip(outputs, 0, 1)
+        return np.column_stack([1 - yes, yes])
+    if is_lone:  # a yes-or-no logit is the lead of "yes" over "no"
+        outputs = np.column_stack([np.zeros_like(outputs), outputs])
+    return outputs if is_squashed else np.asarray(softmax(outputs))
 
 
 def _colours(count: int) -> Array:

@@ -71,6 +71,24 @@ def test_the_border_and_the_colours_are_where_the_model_puts_them(ax, model):
     assert_allclose(image.get_array()[-1, -1, :3], second.get_facecolor()[0, :3])
 
 
+def test_a_lone_output_that_is_a_probability_turns_at_a_half(ax):
+    plot.decision_boundary(tg.Sequential(linear([[1], [2]], [-1]), "sigmoid"), X, Y, ax=ax)
+    fitted = linear([[1], [2]], [-0.5])
+    tg.fit(fitted, X, Y, tg.mse, tg.SGD(fitted.parameters(), 0), epochs=1)
+    plot.decision_boundary(fitted, X, Y, ax=ax)
+    assert len([drawn for drawn in ax.collections if isinstance(drawn, ContourSet)]) == 4
+    assert_allclose(border(ax) @ [1, 2], 1, atol=1e-4)
+
+
+def test_a_frames_columns_go_by_name_and_its_index_must_agree(ax):
+    table, model = pd.DataFrame(X, columns=["age", "size"]), linear([[0, 1], [0, 2]], [0, -1])
+    tg.fit(model, table, Y, optimizer=tg.SGD(model.parameters(), 0), epochs=1)
+    plot.decision_boundary(model, table[["size", "age"]], Y, resolution=30, ax=ax)
+    assert_allclose(border(ax) @ [2, 1], 1, atol=1e-2)
+    with pytest.raises(ValueError, match="different orders"):
+        plot.decision_boundary(model, table, pd.Series(Y)[::-1], ax=ax)
+
+
 def test_a_slice_holds_the_other_columns_at_their_medians(ax):
     x = np.column_stack([X[:, 1], np.arange(40) ** 2, X[:, 0]])
     model = linear([[2], [0.001], [1]], [-1])

@@ -177,3 +177,11 @@ def test_a_bad_label_beside_a_memory_map_is_named(backend, tmp_path):
     x, y = np.load(tmp_path / "x.npy", mmap_mode="r"), np.append(Y[:-1], 7)
     with pytest.raises(ValueError, match="Label 7"):
         tg.fit(tg.MLP([4, 3]), x, y, backend=backend)
+
+
+@pytest.mark.parametrize("ids", [IDS[:, None].repeat(2, 1), pd.DataFrame({"id": IDS, "size": 0.5})])
+def test_a_model_refuses_integers_that_it_would_round(ids):
+    model = tg.MLP([2, 2], dtype=np.float32)
+    for call in (model, model.predict, model.predict_raw):
+        with pytest.raises(ValueError, match="would round"):
+            call(ids)
