@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -29,6 +29,24 @@ from tinygrad_mlp.train.step import BACKENDS, Loss
 
 _COUNT = Interval(Integral, 1, None, closed="left")
 _NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
+CONSTRAINTS: dict[str, Any] = {
+    "hidden_layer_sizes": ["array-like", _COUNT],
+    "activation": [StrOptions({*ACTIVATIONS, "identity", "logistic"}), callable],
+    "dropout": [Interval(Real, 0, 1, closed="left")],
+    "weight_decay": [_NOT_NEGATIVE],
+    "learning_rate_init": [Interval(Real, 0, None, closed="neither")],
+    "batch_size": [StrOptions({"auto"}), _COUNT, None],
+    "max_iter": [_COUNT],
+    "tol": [_NOT_NEGATIVE],
+    "n_iter_no_change": [_COUNT],
+    "early_stopping": ["boolean"],
+    "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+    "shuffle": ["boolean"],
+    "random_state": ["random_state"],
+    "warm_start": ["boolean"],
+    "verbose": ["verbose"],
+    "backend": [StrOptions(set(BACKENDS))],
+}
 
 
 class Problem(NamedTuple):
@@ -63,25 +81,6 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
     warm_start: bool = False
     verbose: bool = False
     backend: str = "auto"
-
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "hidden_layer_sizes": ["array-like", _COUNT],
-        "activation": [StrOptions({*ACTIVATIONS, "identity", "logistic"}), callable],
-        "dropout": [Interval(Real, 0, 1, closed="left")],
-        "weight_decay": [_NOT_NEGATIVE],
-        "learning_rate_init": [Interval(Real, 0, None, closed="neither")],
-        "batch_size": [StrOptions({"auto"}), _COUNT, None],
-        "max_iter": [_COUNT],
-        "tol": [_NOT_NEGATIVE],
-        "n_iter_no_change": [_COUNT],
-        "early_stopping": ["boolean"],
-        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
-        "shuffle": ["boolean"],
-        "random_state": ["random_state"],
-        "warm_start": ["boolean"],
-        "verbose": ["verbose"],
-        "backend": [StrOptions(set(BACKENDS))],
-    }
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
         """Train until the loss stops improving, or for `max_iter` epochs."""

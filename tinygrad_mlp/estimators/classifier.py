@@ -10,7 +10,7 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.estimators.base import BaseMLP, Problem
+from tinygrad_mlp.estimators.base import CONSTRAINTS, BaseMLP, Problem
 from tinygrad_mlp.nn.losses import class_weights, sigmoid_cross_entropy, softmax_cross_entropy
 from tinygrad_mlp.ops.activations import sigmoid, softplus
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
@@ -49,12 +49,12 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     loss: str | Loss = "log_loss"
     class_weight: str | dict[Any, float] | None = None
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = BaseMLP._parameter_constraints | {
+    _parameter_constraints: ClassVar[dict[str, Any]] = CONSTRAINTS | {
         "loss": [StrOptions({"log_loss"}), callable],
         "class_weight": [StrOptions({"balanced"}), dict, None],
     }
 
-    score = BaseMLP.score
+    score = BaseMLP.score  # in place of the mixin's
 
     def partial_fit(
         self,

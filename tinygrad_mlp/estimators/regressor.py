@@ -11,7 +11,7 @@ from sklearn.utils import check_array
 from sklearn.utils._param_validation import StrOptions
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.estimators.base import BaseMLP, Problem
+from tinygrad_mlp.estimators.base import CONSTRAINTS, BaseMLP, Problem
 from tinygrad_mlp.nn.data import require_exact
 from tinygrad_mlp.nn.layers import MLP, Dense, Sequential
 from tinygrad_mlp.nn.losses import huber, mae, mse
@@ -43,12 +43,12 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[m
     loss: str | Loss = "squared_error"
     scale_targets: bool = True
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = BaseMLP._parameter_constraints | {
+    _parameter_constraints: ClassVar[dict[str, Any]] = CONSTRAINTS | {
         "loss": [StrOptions(set(_LOSSES)), callable],
         "scale_targets": ["boolean"],
     }
 
-    score = BaseMLP.score
+    score = BaseMLP.score  # in place of the mixin's
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
         """Train for one epoch on these rows."""

@@ -15,7 +15,7 @@ _BLOCK_ELEMENTS = 1 << 17
 
 
 def blocks(table: Any) -> Iterator[slice]:
-    """Slices that cover the rows of `table`, each small enough to copy without a thought."""
+    """Slices that cover the rows of `table`, each small enough to copy."""
     rows = max(1, _BLOCK_ELEMENTS * len(table) // max(table.size, 1))
     return (slice(start, start + rows) for start in range(0, len(table), rows))
 

@@ -92,16 +92,8 @@ def fit(
         undo.callback(setattr, model, "data_schema", model.data_schema)
         model.data_schema = schema_after_fit(model, x, y, loss)
         step = Step(model, loss, optimizer, backend)
-        training = _load(step, x, y, sample_weight)
-        task = Task(model, loss, training)
-        validation = None
-        if validation_data is not None:
-            is_pair = isinstance(validation_data, tuple | list) and len(validation_data) in (2, 3)
-            if validation_fraction or not is_pair:
-                raise ValueError("Pass validation_data=(x, y) or a validation_fraction, not both.")
-            validation = _load(step, *validation_data, prefix="validation ")
-        elif validation_fraction:
-            training, validation = split(training, validation_fraction, run_seed, task.has_classes)
+        task = Task(model, loss, _load(step, x, y, sample_weight))
+        training, validation = _hold_out(step, task, validation_data, validation_fraction, run_seed)
 
         weighting = Weighting(task, class_weight, training)
         training = weighting.apply(training, step.dtype)
@@ -167,6 +159,17 @@ def _load(step: Step, x: Any, y: Any, weights: Any = None, *, prefix: str = "") 
     if not hasattr(y, "dtype") and getattr(step.loss, "func", step.loss) in LOSSES:
         require_exact(y, step.dtype, f"{prefix}y")  # the loss may get these integers as floats
     return rows
+
+
+def _hold_out(
+    step: Step, task: Task, given: Any, fraction: float | None, seed: int
+) -> tuple[Rows, Rows | None]:
+    """The rows to train on, and those to validate with."""
+    if given is None:
+        return split(task.rows, fraction, seed, task.has_classes) if fraction else (task.rows, None)
+    if fraction or not isinstance(given, tuple | list) or len(given) not in (2, 3):
+        raise ValueError("Pass validation_data=(x, y) or a validation_fraction, and not both.")
+    return task.rows, _load(step, *given, prefix="validation ")
 
 
 def _seed_run(

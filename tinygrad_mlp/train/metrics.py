@@ -18,7 +18,7 @@ class Metric:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.total: Any = 0.0  # each has a number for each column of the terms
+        self.total: Any = 0.0  # both become arrays, with a sum for each column of the terms
         self.weight: Any = 0.0
 
     def terms(self, outputs: Array, targets: Array) -> Array:
