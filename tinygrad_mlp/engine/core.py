@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from tinygrad_mlp.engine.conversions import Conversions, as_operand, is_differentiable, real_array
 from tinygrad_mlp.engine.dispatch import Settings, Value
 from tinygrad_mlp.engine.mode import interpreter, recording
-from tinygrad_mlp.engine.ownership import private_copy, protect_inputs, protect_result
+from tinygrad_mlp.engine.ownership import private_copy, protect
 from tinygrad_mlp.engine.patches import dense
 from tinygrad_mlp.engine.sites import Caller, Site, users_call
 from tinygrad_mlp.engine.sums import sum_over
@@ -57,7 +57,7 @@ class Tensor(Conversions):
 
     def detach(self) -> Tensor:
         """The same values in a Tensor through which no gradient flows."""
-        return wrap(protect_result(self.value, [self], [self.value]))
+        return wrap(self.value if self.writer is None else private_copy(self.value))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -134,26 +134,27 @@ class Op:
         """What `x @ w` and `np.tanh(x)` come to, by way of dispatch.py."""
         # 1. Take the arrays out of the Tensors, and note which of them need a gradient.
         inputs, values, wanted = [*args], [*args], []
-        any_tensor = False
+        any_tensor = is_writable = False
         for position, arg in enumerate(args):
             if isinstance(arg, Tensor):
-                inputs[position], values[position], any_tensor = arg.origin, arg.value, True
+                any_tensor, is_writable = True, is_writable or arg.writer is not None
+                inputs[position], values[position] = arg.origin, arg.value
                 if arg.origin.requires_grad and recording.get() and self.rules[position]:
                     wanted.append(position)
             else:
-                values[position] = as_operand(arg)
+                values[position], is_writable = as_operand(arg), True
 
         # 2. Compute.
         tool = interpreter.get()
         out = tool.forward(self, values, settings) if tool else self.compute(values, settings)
         if not any_tensor:
             return out
-        out = protect_result(out, args, values)
 
-        # 3. Record, with copies of any arrays that the user could change before `backward`.
+        # 3. Record. What the user could overwrite before `backward` is copied first.
+        if is_writable:
+            out = protect(out, values, args, bool(wanted), self.picks_elements)
         if not wanted or not is_differentiable(out):
             return wrap(out)
-        protect_inputs(values, args, self.picks_elements)
         node = Node(next(serials), self, inputs, wanted, values, settings, out, users_call())
         return wrap(out, node)
 

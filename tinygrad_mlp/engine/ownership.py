@@ -58,24 +58,19 @@ def private_copy(value: Value) -> Value:
     return value if isinstance(value, NumpyLike) else np.array(value, order="C")
 
 
-def protect_result(out: Value, args: Sequence[Any], values: Sequence[Value]) -> Value:
-    """`out`; or a snapshot, if it may be a view of an array that someone can write to."""
+def protect(
+    out: Value, values: list[Value], args: Sequence[Any], keeps_values: bool, skips_first: bool
+) -> Value:
+    """`out`, safe from writes to an op's `args`. If a Node `keeps_values`, they are made so too."""
     is_view = type(out) is np.ndarray and out.base is not None
-    for arg, value in zip(args, values):  # noqa: B905 (`strict` would slow every op)
-        if (is_view or out is value) and _can_change(arg, value):
-            return snapshot(out)
+    for position, arg in enumerate(args):
+        value = values[position]
+        if isinstance(value, np.ndarray) and not (isinstance(arg, Holder) and arg.writer is None):
+            if is_view or out is value:
+                out, is_view = snapshot(out), False
+            if keeps_values and (position or not skips_first):
+                values[position] = snapshot(value)
     return out
-
-
-def protect_inputs(values: list[Value], args: Sequence[Any], skip_first: bool) -> None:
-    """Put a snapshot in place of each of `values` that someone can write to."""
-    for position in range(skip_first, len(args)):
-        if _can_change(args[position], values[position]):
-            values[position] = snapshot(values[position])
-
-
-def _can_change(arg: Any, value: Value) -> bool:
-    return not isinstance(arg, Holder) or arg.writer is not None or arg.value is not value
 
 
 def snapshot(array: Value) -> Value:
