@@ -36,12 +36,10 @@ def value_of(thing: Any) -> Any:
     return thing.value if isinstance(thing, Holder) else thing
 
 
-def is_differentiable(out: Value) -> bool:
-    """Whether a result has a gradient: floats do, and masks and positions do not."""
-    kind = out.dtype.kind
-    if kind not in "fbiu":
+def real(out: Value) -> Value:
+    if out.dtype.kind not in "fbiu":
         raise NotRecordableError(f"This op gave {out.dtype}; only real numbers will do.")
-    return kind == "f"  # type: ignore[no-any-return]
+    return out
 
 
 def real_array(data: Any, dtype: DTypeLike | None, requires_grad: bool) -> Value:

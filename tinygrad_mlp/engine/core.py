@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, TypeAlias
 
-from tinygrad_mlp.engine.conversions import Conversions, as_operand, is_differentiable, real_array
+from tinygrad_mlp.engine.conversions import Conversions, as_operand, real, real_array
 from tinygrad_mlp.engine.dispatch import Settings, Value
 from tinygrad_mlp.engine.mode import interpreter, recording
 from tinygrad_mlp.engine.ownership import private_copy, protect
@@ -97,12 +97,14 @@ class Node:
     def shares(self, grad: Value) -> Iterable[tuple[Origin, Value]]:
         """The chain rule: given the gradient at the output, what is sent back to each input."""
         tool = interpreter.get()  # None, unless something such as detect_anomaly is watching
+        op, values, shares = self.op, self.values, []
         for position in self.wanted:
             if tool:
                 share = tool.backward(self, position, grad)
             else:
-                share = self.op.pull_back(position, grad, self.out, self.values, self.settings)
-            yield self.inputs[position], unbroadcast(share, self.values[position])
+                share = op.pull_back(position, grad, self.out, values, self.settings)
+            shares.append((self.inputs[position], unbroadcast(share, values[position])))
+        return shares
 
 
 Origin: TypeAlias = Leaf | Node
@@ -153,8 +155,8 @@ class Op:
         # 3. Record. What the user could overwrite before `backward` is copied first.
         if is_writable:
             out = protect(out, values, args, bool(wanted), self.picks_elements)
-        if not wanted or not is_differentiable(out):
-            return wrap(out)
+        if not wanted or out.dtype.kind != "f":  # masks and positions have no gradient
+            return wrap(real(out))
         node = Node(next(serials), self, inputs, wanted, values, settings, out, users_call())
         return wrap(out, node)
 
@@ -202,9 +204,8 @@ def unbroadcast(share: Value, value: Value) -> Value:
     several times, it gets the sum of its shares.
     """
     if share.shape != value.shape:
-        added = share.ndim - value.ndim  # broadcasting adds axes in front,
-        if added:
-            share = sum_over(share, tuple(range(added)), keepdims=False)
+        while share.ndim > value.ndim:  # broadcasting adds axes in front,
+            share = sum_over(share, (0,))
         if share.shape != value.shape:  # and stretches those of length one
             stretched = tuple(axis for axis, length in enumerate(value.shape) if length == 1)
             share = sum_over(share, stretched, keepdims=True)

@@ -55,7 +55,9 @@ class Holder(NumpyLike):
 
 def private_copy(value: Value) -> Value:
     """An ndarray that shares no memory. A tracer is its own copy, since it cannot be written to."""
-    return value if isinstance(value, NumpyLike) else np.array(value, order="C")
+    if type(value) is np.ndarray:
+        return value.copy()
+    return value if isinstance(value, NumpyLike) else np.array(value)
 
 
 def protect(

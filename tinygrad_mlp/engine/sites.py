@@ -40,17 +40,25 @@ class Site(NamedTuple):
         return f"{os.path.basename(self.file)}, line {self.line}"
 
 
-def users_call() -> Caller:
-    """Where the innermost running function that is not part of this library has got to."""
-    frame = user_frame(3)
-    return frame.f_code, frame.f_lasti
-
-
-def user_frame(skipped: int = 2) -> FrameType:
-    frame = sys._getframe(skipped)
-    while frame.f_code.co_filename.startswith(LIBRARY) and (caller := frame.f_back):
+def user_frame() -> FrameType:
+    """The innermost running function that is not part of this library."""
+    frame = sys._getframe(2)  # our caller's caller
+    while is_library_file(frame.f_code.co_filename) and (caller := frame.f_back):
         frame = caller
     return frame
+
+
+def users_call() -> Caller:
+    """Where `user_frame` has got to. Every op asks, so this makes no call that it can spare."""
+    frame = sys._getframe(2)
+    while is_library_file((code := frame.f_code).co_filename) and (caller := frame.f_back):
+        frame = caller
+    return code, frame.f_lasti
+
+
+@cache
+def is_library_file(file: str) -> bool:
+    return file.startswith(LIBRARY)
 
 
 @cache

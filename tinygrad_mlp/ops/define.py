@@ -46,12 +46,12 @@ def _named(name: str) -> Op:
     return OPS[name]
 
 
-def ufunc_op(ufunc: np.ufunc, *rules: Rule | None) -> Op:
+def ufunc_op(ufunc: np.ufunc, *rules: Rule | None, kind: type[BuiltInOp] = BuiltInOp) -> Op:
     """The op that a NumPy ufunc stands for. Without rules, it carries no gradient."""
     rules = rules or (None,) * ufunc.nin
     elementwise = is_elementwise_ufunc(ufunc)
     return implements(ufunc)(
-        op(ufunc.__name__, ufunc, *rules, elementwise=elementwise, primitive=True)
+        kind(ufunc.__name__, ufunc, *rules, elementwise=elementwise, primitive=True)
     )
 
 

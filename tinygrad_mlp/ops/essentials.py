@@ -12,9 +12,9 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.ops.define import op, ufunc_op
+from tinygrad_mlp.ops.matrices import ProductOp, left_share, product, right_share
 from tinygrad_mlp.ops.reductions import mean
 from tinygrad_mlp.ops.softmax import expected, shifted_down, softmax_op
-from tinygrad_mlp.ops.vectors import left_share, right_share
 
 # A sum moves as fast as either term, so both get all of the gradient. Where a bias was broadcast
 # over the rows, the engine sums its share afterwards.
@@ -28,17 +28,17 @@ tanh = ufunc_op(np.tanh, lambda grad, out, x: grad * (1 - out * out))
 # k of grad[i, k] * w[j, k], and w[j, k] gets the sum over i of x[i, j] * grad[i, k].
 def _matmul_rule_for_x(grad: Value, out: Value, x: Value, w: Value) -> Value:
     if x.ndim == w.ndim == 2:
-        return grad @ w.T
+        return product(grad, w.T)  # grad @ w.T
     return left_share(grad, x, w)  # the same, for vectors and for stacks of matrices
 
 
 def _matmul_rule_for_w(grad: Value, out: Value, x: Value, w: Value) -> Value:
     if x.ndim == w.ndim == 2:
-        return x.T @ grad
+        return product(x.T, grad)  # x.T @ grad
     return right_share(grad, x, w)
 
 
-matmul = ufunc_op(np.matmul, _matmul_rule_for_x, _matmul_rule_for_w)
+matmul = ufunc_op(np.matmul, _matmul_rule_for_x, _matmul_rule_for_w, kind=ProductOp)
 
 
 def _cross_entropy(logits: Value, targets: Value, average: bool = False) -> Value:
