@@ -24,7 +24,7 @@ def show(browser, tmp_path):
     """Opens a walkthrough or some HTML. Afterwards: no error, and no request but for the file."""
     page, problems, path = browser.new_page(), [], tmp_path / "walk.html"
     page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
+    page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda r: r.url == path.as_uri() or problems.append(r.url))
 
     def opened(walk):
