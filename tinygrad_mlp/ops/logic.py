@@ -30,6 +30,8 @@ def _along_axis(function: Callable[..., Any]) -> None:
 
     @implements(function)
     def implementation(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+        if function is np.count_nonzero and axis is None:  # NumPy 2.0 would give a bare int
+            axis = tuple(range(np.ndim(a)))
         return along(a, axis=as_axis(axis), keepdims=keepdims)
 
 
