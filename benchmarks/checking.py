@@ -8,6 +8,7 @@ python benchmarks/checking.py accuracy   the whole corpus of mistakes only
 import sys
 import time
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -103,6 +104,12 @@ def speed():
     for sizes, batch in (([4, 16, 16, 3], 32), (MNIST, 128)):
         print(f"gradcheck: {'-'.join(map(str, sizes))}, batch {batch}")
         time_gradcheck(*network(sizes, batch))
+    print("gradcheck: 8 units wide, batch 8")
+    for depth in (50, 100, 200):
+        params, x, targets = network([8] * (depth + 1), 8)
+        show(
+            f"  {depth} layers", partial(tg.gradcheck, partial(loss, x=x, targets=targets), params)
+        )
 
 
 def time_gradcheck(params, x, targets):

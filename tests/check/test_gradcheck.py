@@ -1,6 +1,7 @@
 """`gradcheck` passes what is right, however awkward, and blames the op that is wrong."""
 
 import inspect
+import itertools
 
 import numpy as np
 import pytest
@@ -156,14 +157,14 @@ def test_a_float32_model_is_checked_in_float64_and_left_as_it_was(order):
 
 
 def test_a_large_model_takes_few_evaluations():
-    model, calls = tg.MLP([4, 200, 200, 3], "relu", seed=0), []
+    model, calls = tg.MLP([4, 200, 200, 3], "relu", seed=0), itertools.count()
 
     def fn():
-        calls.append(1)
+        next(calls)
         return tg.softmax_cross_entropy(model(X), LABELS)
 
     assert tg.gradcheck(fn, params=model)
-    assert len(calls) < 400
+    assert 0 < next(calls) < 400
 
 
 def test_a_vanishing_gradient_is_a_weak_pass():
@@ -220,3 +221,53 @@ def test_labels_that_cannot_move_do_not_keep_the_check_at_a_kink(labels):
 
     assert check(1).rows[0].error < 1e-6
     assert "argument 1 of ramp" in check(2).findings[0].message
+
+
+def check_deep(depth, activation=np.tanh, gain=1.0, at=None, slip=None, order=1):
+    """The report on a deep network, and how often it was run. `slip` is applied to bias `at`."""
+    rng, calls = np.random.default_rng(0), itertools.count()
+    layers = [
+        (gain * np.linalg.qr(rng.normal(size=(4, 4)))[0], rng.normal(size=4) / 10)
+        for _ in range(depth)
+    ]
+
+    def fn(layers):
+        next(calls)
+        h = X
+        for k, (w, b) in enumerate(layers):
+            h = activation(h @ w + (slip(b) if k == at else b))
+        return np.sum(h**2)
+
+    return tg.gradcheck(fn, layers, order=order), next(calls)
+
+
+@pytest.mark.parametrize(("activation", "gain"), [(np.tanh, 1), (np.tanh, 0.5), (abs, 1)])
+def test_a_deeper_network_is_not_run_more_often(activation, gain):
+    (shallow, few), (deep, many) = (check_deep(n, activation, gain) for n in (40, 160))
+    assert shallow.ok and deep.ok
+    assert {row.verdict for row in deep.rows} <= {"right", "too small to tell"}
+    assert [row.shape for row in deep.rows] == [(4, 4), (4,)] * 160
+    assert many < 1.5 * few + 100
+
+
+@pytest.mark.parametrize(("at", "gain"), [(0, 1), (31, 1), (59, 1), (45, 0.5)])
+@pytest.mark.parametrize("factor", [0, 1.001])
+def test_one_wrong_bias_in_a_deep_network_is_singled_out(at, gain, factor):
+    slip = tg.define_op("slip", lambda x: x, lambda grad, out, x: factor * grad)
+    report, _ = check_deep(60, gain=gain, at=at, slip=slip)
+    assert [row.name for row in report.rows if row.verdict == "WRONG"] == [f"args[0][{at}][1]"]
+    assert "of slip" in report.findings[0].message
+
+
+def test_a_deep_network_that_is_wrong_throughout_is_not_checked_array_by_array():
+    wrong = tg.define_op("wrong", np.tanh, lambda grad, out, x: grad * (1 - out))
+    report, calls = check_deep(100, wrong)
+    assert "of wrong" in report.findings[0].message
+    assert calls < 1000
+    assert "right" not in {row.verdict for row in report.rows}
+
+
+def test_second_derivatives_of_a_deep_network():
+    assert check_deep(14, order=2)[0]
+    first_only = square_with(lambda grad, out, x: grad * 2 * constant(x))
+    assert not check_deep(14, at=3, slip=first_only, order=2)[0]

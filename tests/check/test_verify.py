@@ -1,7 +1,9 @@
 """What `verify` and `verify_update` accept, refuse and say."""
 
 import inspect
+import itertools
 import math
+import re
 from collections import namedtuple
 
 import numpy as np
@@ -157,12 +159,10 @@ def test_a_step_that_writes_to_the_original_weights_is_undone():
     assert all(np.array_equal(params[name], w) for name, w in PARAMS.items())
 
 
-def test_a_loss_that_stores_its_weights_is_left_holding_arrays():
+def test_a_loss_may_store_its_weights():
     stored = {}
     assert tg.verify(lambda p, x, y: stored.update(p) or loss(stored, x, y), gradient, PARAMS, X, Y)
-    assert all(
-        type(stored[k]) is np.ndarray and np.array_equal(stored[k], PARAMS[k]) for k in PARAMS
-    )
+    assert stored == {}
 
 
 @pytest.mark.parametrize(
@@ -285,8 +285,11 @@ def test_finite_differences_take_over_and_name_the_line(loss_fn, culprit):
     assert report.ok
     assert report.method == "finite differences"
     assert line_of(loss_fn, culprit) in report.notes[0]
-    (finding,) = tg.verify(loss_fn, without_derivative, PARAMS, X, Y).findings
+    report = tg.verify(loss_fn, without_derivative, PARAMS, X, Y)
+    (finding,) = report.findings
     assert (finding.parameter, finding.kind) == ("w1", "unknown")
+    assert ", line" not in finding.message
+    assert re.search(rf"stops at {line_of(loss_fn, culprit)} .*not a mistake", report.notes[0])
 
 
 @pytest.mark.parametrize(
@@ -311,14 +314,14 @@ def test_autodiff_is_not_trusted_over_the_loss_itself():
 
 
 def test_a_large_unrecordable_loss_is_measured_along_directions():
-    w, calls = RNG.normal(size=(80, 80)), []
+    w, calls = RNG.normal(size=(80, 80)), itertools.count()
 
     def total(w):
-        calls.append(1)
+        next(calls)
         return np.sum(np.sin(np.asarray(w)))
 
     assert tg.verify(total, np.cos, w)
-    assert len(calls) < 100
+    assert 0 < next(calls) < 100
     assert kinds(tg.verify(total, lambda w: np.cos(w).T, w)) == ["transposed"]
     assert kinds(tg.verify(total, lambda w: np.cos(w) + 0.1 * np.eye(80, k=79), w)) == ["unknown"]
 
@@ -398,10 +401,65 @@ def test_a_backward_pass_may_read_the_forward_pass_cache(slope, expected):
         assert [f.kind for f in check(net.forward, claim, PARAMS, X, Y).findings] == expected
 
 
+@pytest.mark.parametrize("loss_fn", [loss, unrecordable])
 @pytest.mark.parametrize("scale", [0, 1e-5])
-def test_weights_so_small_that_tanh_is_a_straight_line_make_a_weak_pass(scale):
-    report = tg.verify(loss, without_derivative, {k: scale * w for k, w in PARAMS.items()}, X, Y)
-    assert any("weak: the slope of tanh" in note for note in report.notes)
+def test_weights_so_small_that_tanh_is_a_straight_line_hide_no_mistake(loss_fn, scale):
+    params = {name: scale * w for name, w in PARAMS.items()}
+    assert tg.verify(loss_fn, gradient, params, X, Y)
+    report = tg.verify(loss_fn, without_derivative, params, X, Y)
+    assert kinds(report) == ["missing_derivative" if loss_fn is loss else "unknown"]
+    assert "weights of ordinary size" in " ".join(report.notes)
+    assert loss_fn is unrecordable or any("weak: the slope of tanh" in n for n in report.notes)
+
+
+def test_a_minimum_hides_no_wrong_sign():
+    def total(w):
+        return np.sum((X @ w - Y) ** 2) / 2
+
+    best = np.linalg.lstsq(X, Y)[0]
+    assert tg.verify(total, lambda w: X.T @ (X @ w - Y), best)
+    assert kinds(tg.verify(total, lambda w: X.T @ (Y - X @ w), best)) == ["sign"]
+
+
+def test_a_gradient_that_was_computed_beforehand_is_held_only_to_its_own_weights():
+    params = {name: 1e-5 * w for name, w in PARAMS.items()}
+    grads = gradient(params, X, Y)
+    assert tg.verify(loss, lambda *_: grads, params, X, Y)
+
+
+def as_matrix(p, x):
+    return x @ p[0] + p[1]
+
+
+def with_one_bias(p, x):
+    return x @ p[0] + p[1][0]
+
+
+def unit_by_unit(p, x):
+    return np.stack([np.sum(x * p[0][:, k], axis=-1) + p[1][k] for k in range(2)], axis=-1)
+
+
+@pytest.mark.parametrize("convert", [lambda w: w, np.asarray])
+@pytest.mark.parametrize("model", [as_matrix, with_one_bias, unit_by_unit])
+@pytest.mark.parametrize("form", [np.array, list, np.atleast_2d])
+@pytest.mark.parametrize("features", [2, 3])
+def test_no_batch_is_invented_for_one_sample(convert, model, form, features):
+    def total(p, x, y):
+        return np.sum((model([*map(convert, p)], np.array(x)) - np.array(y)) ** 2)
+
+    def halved(p, x, y):
+        error = np.ravel(model(p, np.array(x)) - y)
+        return [np.outer(x, error), [error.sum(), 0] if model is with_one_bias else error]
+
+    params = [PARAMS["w1"][:features, :2], PARAMS["b1"][:2]]
+    (finding,) = tg.verify(total, halved, params, form(X[0, :features]), form(Y[0, :2])).findings
+    assert "A 2 is lost" in finding.message and "batch" not in finding.message
+
+
+@pytest.mark.parametrize("loss_fn", [loss, unrecordable])
+def test_a_real_batch_of_two_gets_both_explanations(loss_fn):
+    (finding,) = tg.verify(loss_fn, altered(w2=lambda g: g / 2), PARAMS, X[:2], Y[:2]).findings
+    assert "N = 2 is the batch size" in finding.message and "a plain 2" in finding.message
 
 
 def test_a_loop_that_keeps_only_the_last_sample():

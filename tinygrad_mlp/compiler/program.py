@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.core import Op
-from tinygrad_mlp.engine.dispatch import Array, Settings
+from tinygrad_mlp.engine.dispatch import Array, Settings, Value
 from tinygrad_mlp.engine.sites import Site
 
 
@@ -22,7 +23,7 @@ class Var:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     op: Op | None = None
-    args: tuple[Any, ...] = ()  # Vars and Python numbers
+    args: tuple[Any, ...] = ()  # Vars and Python numbers; the checker leaves its data here too
     settings: Settings = field(default_factory=dict)
     constant: Array | None = None
     shard: int | None = None  # the part of the batch that this step works on, if not all of it
@@ -60,6 +61,11 @@ class Var:
         shape, dtype, settings = self.shape, self.dtype, self.settings
         return Var(shape, dtype, self.op, tuple(args), settings, None, self.shard, self.site)
 
+    def redefine(self, op: Op, args: tuple[Any, ...], settings: Settings) -> None:
+        """Compute the same value in another way, for all the steps that use it."""
+        self.op, self.args, self.settings = op, args, settings
+        self.__post_init__()
+
     def __repr__(self) -> str:
         return f"<{self.kind} {self.dtype}{list(self.shape)}>"
 
@@ -80,6 +86,23 @@ class Program:
                 needed.add(step)
                 needed.update(step.sources)
         return Program(self.inputs, [step for step in self.steps if step in needed], self.outputs)
+
+    def consumers(self) -> dict[Var, list[Var]]:
+        """The steps that use each Var, in order and once per use. An unused Var has []."""
+        consumers = defaultdict(list)
+        for step in self.steps:
+            for source in step.sources:
+                consumers[source].append(step)
+        return consumers
+
+    def evaluate(self, *inputs: Value) -> dict[Var, Value]:
+        """The value of every input and step. Given Tensors, the ops record a graph as usual."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for step in self.steps:
+            assert step.op is not None
+            args = [values.get(x, x.constant) if isinstance(x, Var) else x for x in step.args]
+            values[step] = step.op(*args, **step.settings)
+        return values
 
     def structure(self) -> tuple[tuple[Hashable, ...], ...]:
         """A value that is equal for two programs only if they compute the same thing."""

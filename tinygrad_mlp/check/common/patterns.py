@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tinygrad_mlp.check.reference import Reference, largest
+from tinygrad_mlp.check.common.reference import Reference, largest
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.trees import Tree, leaves
 
@@ -43,12 +43,17 @@ class Counts:
 
     @classmethod
     def guess(cls, args: Sequence[Tree], weights: Sequence[Array], last: Sequence[Array]) -> Self:
-        """From shapes alone: the batch size is a length that the data has and the weights lack."""
-        data = [leaf for leaf in leaves(args) if isinstance(leaf, np.ndarray)]
-        lengths = Counter(len(arg) for arg in args if isinstance(arg, list))
-        lengths = lengths or Counter(n for array in data for n in array.shape)
+        """From shapes alone: the batch size is a length that the data has and one sample lacks."""
+        lists = [arg for arg in args if isinstance(arg, list) and arg]
+        arrays = [leaf for leaf in leaves(args) if isinstance(leaf, np.ndarray)]
+        lengths = Counter(map(len, lists)) or Counter(n for array in arrays for n in array.shape)
         widths = {n for array in weights for n in array.shape if n > 1}
-        batch = min(lengths, key=lambda n: (n in widths, n == 1, -lengths[n]), default=0)
+        is_table = any(np.iterable(rows[0]) for rows in lists) or any(
+            np.squeeze(array).ndim > 1 for array in arrays
+        )
+        if not is_table:  # a vector may be one sample's features, and a 2 has likelier causes
+            lengths = Counter({n: k for n, k in lengths.items() if n not in {*widths, 2}})
+        batch = min(lengths, key=lambda n: (n == 1, n in widths, -lengths[n]), default=0)
         smallest = min(last, key=np.size)
         return cls(batch, smallest.size if len(last) > 1 else min(smallest.shape, default=1))
 
@@ -59,7 +64,9 @@ class Counts:
         size = f", where N = {n} is the batch size"
         factors: list[tuple[float, str, str]] = []
         if n > 1:
-            factors += [(n, "N", size + _SUM_FOR_MEAN), (1 / n, "1/N", size + _MEAN_FOR_SUM)]
+            two = " Or else the factor is a plain 2, as from a square." * (n == 2)
+            factors += [(n, "N", size + _SUM_FOR_MEAN + two)]
+            factors += [(1 / n, "1/N", size + _MEAN_FOR_SUM + two)]
         factors += [(2, "", _EXTRA_TWO), (0.5, "", _LOST_TWO)]
         if n > 1:
             factors += [(n**-k, f"1/N**{k}", size + _EVERY_LAYER) for k in range(2, 9)]
@@ -140,7 +147,7 @@ def match(
 
 
 def _is_total(claim: Array, truth: Reference) -> bool:
-    if truth.directions is not None or truth.values.size < 2 or np.ptp(claim) > truth.doubt.max():
+    if truth.directions is not None or truth.values.size < 2 or np.ptp(claim) > truth.atol.max():
         return False
     # Equal values on both sides would fit any factor, this one among them.
     tolerance = truth.tolerance.sum()
@@ -177,7 +184,7 @@ def _linear(
         residual = largest(left) / min(largest(claim - true), largest(claim))
         proven = not unknowns or clue in seen or evidence > unknowns
         fits = residual < 0.01 and np.all(
-            left <= truth.rtol * largest(fit) + max(abs(factor), 1) * truth.doubt
+            left <= truth.rtol * largest(fit) + max(abs(factor), 1) * truth.atol
         )
         return Match([clue], residual) if proven and fits else None
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.check.mistakes import Mistake, Scene
-from tinygrad_mlp.check.network import Replay, Twists
-from tinygrad_mlp.check.patterns import Clue, Counts, Match, match
-from tinygrad_mlp.check.reference import Reference
-from tinygrad_mlp.check.report import Finding, are, listing
-from tinygrad_mlp.check.subject import Subject
-from tinygrad_mlp.check.truth import Truth
+from tinygrad_mlp.check.common.patterns import Clue, Counts, Match, match
+from tinygrad_mlp.check.common.reference import Reference
+from tinygrad_mlp.check.common.report import Finding, are, listing
+from tinygrad_mlp.check.handwritten.replay.mistakes import Mistake, WrongLayer
+from tinygrad_mlp.check.handwritten.replay.network import Hooks, Replay
+from tinygrad_mlp.check.handwritten.subject import Subject
+from tinygrad_mlp.check.handwritten.truth import Truth
 from tinygrad_mlp.engine.dispatch import Array
 
 _ONE_MISTAKE = 2  # the cost of a planted mistake
@@ -42,7 +42,7 @@ _NO_UPDATE = (
 )
 
 
-class Account(NamedTuple):
+class Hypothesis(NamedTuple):
     """An explanation of one layer: mistakes to plant, and what is left over in each parameter."""
 
     cost: int
@@ -67,7 +67,7 @@ class Diagnosis:
         self.subject, self.truth, self.claims = subject, truth, claims
         self.wrong = [k for k, r in enumerate(truth.references) if not r.accepts(claims[k])]
         self.counts = _counts(subject, truth)
-        self.planted: list[Twists] = []
+        self.planted: list[Hooks] = []
         self.seen: set[Clue] = set()
         self.causes: dict[tuple[str, str], Cause] = {}
 
@@ -132,18 +132,23 @@ class Diagnosis:
         wrong = [k for k in layer if k in self.wrong]
         if not wrong:
             return
-        account = self._simplest(layer, nearer) or self._partial(wrong)
+        hypothesis = self._simplest(layer, nearer) or self._partial(wrong)
         patterns = [
-            (clue, [k]) for k in wrong if k in account.matches for clue in account.matches[k].clues
+            (clue, [k])
+            for k in wrong
+            if k in hypothesis.matches
+            for clue in hypothesis.matches[k].clues
         ]
-        twisted = [(mistake.clue, self._affected(mistake, wrong)) for mistake in account.mistakes]
-        # A factor in the last layer comes from the loss itself, ahead of any twist further back.
+        replayed = [
+            (mistake.clue, self._affected(mistake, wrong)) for mistake in hypothesis.mistakes
+        ]
+        # A factor in the last layer comes from the loss itself, ahead of any hook further back.
         ahead = [p for p in patterns if not nearer and p[0].kind in ("sign", "scale")]
-        if mysteries := [k for k in wrong if k not in account.matches]:
+        if mysteries := [k for k in wrong if k not in hypothesis.matches]:
             self._give_up(mysteries, is_last_layer=not nearer)
-        for clue, parameters in ahead + twisted + patterns:
+        for clue, parameters in ahead + replayed + patterns:
             self._blame(clue, parameters)
-        self.planted += [mistake.twists for mistake in account.mistakes]
+        self.planted += [mistake.hooks for mistake in hypothesis.mistakes]
 
     def _blame(self, clue: Clue, parameters: list[int]) -> None:
         cause = self.causes.setdefault((clue.kind, clue.sentence), Cause())
@@ -156,7 +161,7 @@ class Diagnosis:
         """The wrong parameters that lie behind `mistake`, starting with those of its own layer."""
         assert self.truth.replay
         behind = self.truth.replay.network.behind
-        reached = {k for step, at in mistake.twists for k in behind[step.inputs[at]]}
+        reached = {k for step, at in mistake.hooks for k in behind[step.args[at]]}
         return [k for k in in_layer + self.wrong if k in reached] or in_layer
 
     def _give_up(self, parameters: list[int], is_last_layer: bool) -> None:
@@ -174,25 +179,27 @@ class Diagnosis:
         """Whether some of the error has no explanation."""
         return _UNKNOWN[:2] in self.causes
 
-    def _partial(self, wrong: list[int]) -> Account:
+    def _partial(self, wrong: list[int]) -> Hypothesis:
         """Where a layer as a whole defies explanation, some of its parameters may not."""
         expected = self._expected(wrong, ())
         matches = {k: found for k in wrong if (found := self._match(k, expected[k], self.seen))}
-        return Account(0, 0, (), matches)
+        return Hypothesis(0, 0, (), matches)
 
-    def _simplest(self, layer: list[int], nearer: set[int]) -> Account | None:
-        best = self._account(layer, ())
+    def _simplest(self, layer: list[int], nearer: set[int]) -> Hypothesis | None:
+        best = self._hypothesis(layer, ())
         if (best and best.cost < _ONE_MISTAKE) or not self.truth.replay or self.unexplained:
             return best
-        for mistakes in _combinations(self._scene(self.truth.replay, layer, nearer).suspects()):
+        for mistakes in _combinations(
+            self._wrong_layer(self.truth.replay, layer, nearer).suspects()
+        ):
             if best and (best.cost, best.residual) < (_ONE_MISTAKE * len(mistakes), _EXACT):
                 break
-            account = self._account(layer, mistakes)
-            if account and (best is None or account[:2] < best[:2]):
-                best = account
+            hypothesis = self._hypothesis(layer, mistakes)
+            if hypothesis and (best is None or hypothesis[:2] < best[:2]):
+                best = hypothesis
         return best
 
-    def _account(self, layer: list[int], mistakes: Sequence[Mistake]) -> Account | None:
+    def _hypothesis(self, layer: list[int], mistakes: Sequence[Mistake]) -> Hypothesis | None:
         """What it takes to explain all of `layer` once `mistakes` are planted, if anything does."""
         if mistakes and self._fails_quickly(layer, mistakes):
             return None
@@ -207,7 +214,9 @@ class Diagnosis:
             matches[k] = found
             clues.update(found.clues)
         cost = sum(clue.cost for clue in clues - self.seen) + _ONE_MISTAKE * len(mistakes)
-        return Account(cost, max(found.residual for found in matches.values()), mistakes, matches)
+        return Hypothesis(
+            cost, max(found.residual for found in matches.values()), mistakes, matches
+        )
 
     def _fails_quickly(self, layer: list[int], mistakes: Sequence[Mistake]) -> bool:
         """In a large layer the bias alone rules out most mistakes, for a fraction of the work."""
@@ -230,22 +239,22 @@ class Diagnosis:
 
     def _expected(self, layer: list[int], mistakes: Sequence[Mistake]) -> dict[int, Reference]:
         """The gradients of `layer` under the mistakes found so far, and `mistakes` besides."""
-        references, planted = self.truth.references, self.planted + [m.twists for m in mistakes]
+        references, planted = self.truth.references, self.planted + [m.hooks for m in mistakes]
         if not planted or not self.truth.replay:
             return {k: references[k] for k in layer}
         gradients = self.truth.replay.gradients(planted, layer)
         finite = {k: np.where(np.isfinite(g), g, 0) for k, g in gradients.items()}
         return {k: replace(references[k], values=finite[k].ravel()) for k in layer}
 
-    def _scene(self, replay: Replay, layer: list[int], nearer: set[int]) -> Scene:
-        def rate(twists: Callable[[float], Twists]) -> float:
+    def _wrong_layer(self, replay: Replay, layer: list[int], nearer: set[int]) -> WrongLayer:
+        def rate(hooks: Callable[[float], Hooks]) -> float:
             """The gradient is linear in the rate of an early update, so two replays give it."""
             k = max(layer, key=lambda k: self.claims[k].size)
             # Through a single unit, some rate or other would fit any mistake.
             is_narrow = min(replay.point[j].size for j in layer) < 2
             if self.subject.lr or is_narrow or self.claims[k].shape != replay.point[k].shape:
                 return self.subject.lr or 0
-            at_0, at_1 = (replay.gradients([*self.planted, twists(r)], [k])[k] for r in (0, 1))
+            at_0, at_1 = (replay.gradients([*self.planted, hooks(r)], [k])[k] for r in (0, 1))
             change = at_1 - at_0
             return float(np.vdot(self.claims[k] - at_0, change) / np.vdot(change, change))
 
@@ -256,7 +265,7 @@ class Diagnosis:
             if not network.behind[step].isdisjoint(layer)
             and network.behind[step].isdisjoint(nearer)
         ]
-        return Scene(replay, layer, steps, self.subject.names, self.counts, self.claims, rate)
+        return WrongLayer(replay, layer, steps, self.subject.names, self.counts, self.claims, rate)
 
 
 def _combinations(suspects: list[Mistake]) -> Iterator[Sequence[Mistake]]:

@@ -1,11 +1,12 @@
 """What is known of a true gradient, and whether a claimed one agrees with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.report import Row
+from tinygrad_mlp.check.common.report import Row
 from tinygrad_mlp.engine.dispatch import Array
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -22,25 +23,46 @@ def precision_of(*arrays: Any) -> float:
     return max([EPSILON, *(float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind == "f")])
 
 
+def rounding_rtol(precision: float) -> float:
+    """The relative error to put down to rounding, for arithmetic of this precision."""
+    return max(1e-6, 1000 * precision)
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether `leaf` is an ndarray of floats."""
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+
+
+def repeats(compute: Callable[[], list[Array]]) -> bool:
+    """Whether `compute` gives the same arrays every time, up to rounding."""
+    first = compute()
+    slack = [16 * precision_of(array) * largest(array[np.isfinite(array)]) for array in first]
+    return all(
+        a.shape == b.shape and np.allclose(a, b, rtol=0, atol=atol, equal_nan=True)
+        for _ in range(2)
+        for a, b, atol in zip(first, compute(), slack, strict=True)
+    )
+
+
 @dataclass(frozen=True)
 class Reference:
     """One parameter's true gradient: each element, or else its slope along a few `directions`."""
 
     shape: tuple[int, ...]
     values: Array  # flat
-    doubt: Array  # how far off each value may be; infinite where it could not be measured
+    atol: Array  # how far off each value may be; infinite where it could not be measured
     rtol: float  # the share of the largest value that a claim may be off by, besides
     directions: Array | None = None
 
     def view(self, array: Array) -> Array:
         """`array` seen as the true gradient was, so that it lines up with `values`."""
         seen = array.ravel() if self.directions is None else self.directions @ array.ravel()
-        return np.where(np.isinf(self.doubt), 0, seen)
+        return np.where(np.isinf(self.atol), 0, seen)
 
     @property
     def tolerance(self) -> Array:
         """How far a claim may be from each value."""
-        return self.rtol * largest(self.values) + self.doubt
+        return self.rtol * largest(self.values) + self.atol
 
     def accepts(self, claim: Array) -> bool:
         """Whether `claim` is the true gradient, as far as anyone can tell."""
@@ -49,9 +71,9 @@ class Reference:
         return bool(np.all(abs(self.view(claim) - self.values) <= self.tolerance))
 
     @property
-    def is_faint(self) -> bool:
+    def is_negligible(self) -> bool:
         """Whether the gradient is so small that it would take a gross error to stand out."""
-        return not np.any(abs(self.values) > 100 * self.doubt)
+        return not np.any(abs(self.values) > 100 * self.atol)
 
     def error(self, claim: Array) -> float:
         """The distance to `claim`, relative to the longer of the two."""
@@ -64,7 +86,7 @@ class Reference:
         if not self.accepts(claim):
             error = self.error(claim) if self._is_comparable(claim) else None
             return Row(name, self.shape, error, "WRONG")
-        if self.is_faint:
+        if self.is_negligible:
             return Row(name, self.shape, None, "too small to tell")
         return Row(name, self.shape, self.error(claim), "right")
 

@@ -4,13 +4,14 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from random import Random
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.differences import Point
-from tinygrad_mlp.check.reference import largest, precision_of
-from tinygrad_mlp.check.report import Label
+from tinygrad_mlp.check.common.differences import Point, perturbed
+from tinygrad_mlp.check.common.reference import is_float, largest, repeats
+from tinygrad_mlp.check.common.report import Label
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.trees import (
@@ -57,10 +58,11 @@ class Subject:
         def fresh(leaf: Any) -> Any:
             if isinstance(leaf, np.ndarray):
                 return leaf.astype(np.result_type(leaf, dtype) if is_float(leaf) else leaf.dtype)
-            is_rng = isinstance(leaf, np.random.Generator | np.random.RandomState)
-            return deepcopy(leaf) if is_rng else leaf  # so that every call draws the same numbers
+            # A copy of a random stream makes every call draw the same numbers.
+            is_stream = isinstance(leaf, np.random.Generator | np.random.RandomState | Random)
+            return deepcopy(leaf) if is_stream or hasattr(type(leaf), "iloc") else leaf
 
-        params = rebuild(self.params, (array.copy() for array in point))
+        params = rebuild(self.params, map(np.array, point))
         return params, *map_leaves(fresh, self.args)
 
     def raw_loss(self, point: Point) -> Array:
@@ -96,7 +98,7 @@ class Subject:
             for leaf, array in zip(found, point, strict=True)
         ]
 
-    def blur(self, array: Array, precision: float) -> float:
+    def readout_error(self, array: Array, precision: float) -> float:
         """The error that reading the claim off the user's result adds to it."""
         return 0.0
 
@@ -104,9 +106,10 @@ class Subject:
         """Raise if two calls with the same arguments disagree, as then nothing can be compared."""
         if not repeats(lambda: [self.raw_loss(self.given)]):
             raise ValueError(
-                "The loss is random: calls with the same arguments gave different values, so it "
-                "has no one gradient. Draw the dropout mask or the batch outside and pass it in, "
-                "or pass a np.random.Generator as an argument: each call then gets the same draws."
+                "The loss is random, or reads what its last call left: the same arguments gave "
+                "different values, so it has no one gradient. Draw the dropout mask or the batch "
+                "outside and pass it in, or pass a np.random.Generator as an argument: each call "
+                "then gets the same draws."
             )
         if not repeats(lambda: self.claims(self.given)):
             raise ValueError(
@@ -115,11 +118,25 @@ class Subject:
                 "gradients that is never reset to zero."
             )
 
-    def restore(self) -> None:
-        """Undo whatever the user's functions wrote to the original weights."""
-        for original, saved in zip(leaves(self.params), self.given, strict=True):
-            if not _holds(original, saved):
-                (original.data if isinstance(original, Tensor) else original)[...] = saved
+    def require_dependence(self, point: Point) -> None:
+        """Raise if the loss is a constant, although the claimed gradient is not zero."""
+        losses = {self.loss([scale * array for array in point]) for scale in (1, 0.5, 1e-9)}
+        if len(losses) == 1 and any(map(np.any, self.claims(point))):
+            raise ValueError(
+                "The loss does not change when params does. Take the weights from its first "
+                "argument, not from a global variable or an object."
+            )
+
+    def require_unrounded(self, point: Point) -> None:
+        """Raise if the loss was rounded for printing: it is then a staircase, with no slope."""
+        losses = {self.loss(perturbed(point, size)) for size in (0, 1e-3, 1e-2, 1e-1)}
+        is_short = len(losses) > 1 and all(abs(x) < 1e4 and round(x, 8) == x for x in losses)
+        # Whole numbers and float32 values have few decimals without having been rounded.
+        if is_short and any(float(np.float32(x)) != x for x in losses):
+            raise ValueError(
+                f"The loss seems to be rounded (it is {self.loss(point)}), which hides its slope. "
+                "Return it with all its digits, and round it only for printing."
+            )
 
     def _call(self, point: Point, arguments: tuple[Any, ...]) -> Any:
         self.raw_loss(point)  # many a backward pass reads what the last forward pass stored
@@ -174,7 +191,7 @@ class UpdateSubject(Subject):
             for old, new in zip(point, held, strict=True)
         ]
 
-    def blur(self, array: Array, precision: float) -> float:
+    def readout_error(self, array: Array, precision: float) -> float:
         return 4 * precision * largest(array) / self.lr
 
     def _weights_in(self, result: Any) -> list[Any] | None:
@@ -195,22 +212,6 @@ class UpdateSubject(Subject):
             return np.asarray((old - new) / self.lr, new.dtype)
         except ValueError:
             return new  # only its shape will be looked at
-
-
-def is_float(leaf: Any) -> bool:
-    """Whether `leaf` is an ndarray of floats."""
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
-
-
-def repeats(compute: Callable[[], list[Array]]) -> bool:
-    """Whether `compute` gives the same arrays every time, up to rounding."""
-    first = compute()
-    slack = [16 * precision_of(array) * largest(array[np.isfinite(array)]) for array in first]
-    return all(
-        a.shape == b.shape and np.allclose(a, b, rtol=0, atol=atol, equal_nan=True)
-        for _ in range(2)
-        for a, b, atol in zip(first, compute(), slack, strict=True)
-    )
 
 
 def _holds(original: Any, values: Array) -> bool:

@@ -1,18 +1,19 @@
 """Recognizing activations by what they do, however they were spelled.
 
-`1 / (1 + np.exp(-z))` is four steps on the tape, and `z * (z > 0)` is two. But the person who
+`1 / (1 + np.exp(-z))` is four recorded steps, and `z * (z > 0)` is two. But the person who
 wrote them thinks of one function with one derivative, and makes their mistakes with that. So we
 fuse each run of elementwise steps into a single op, and name it by trying it on a few numbers.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.tape import Step, Tape, consumers, evaluate
+from tinygrad_mlp.compiler import printer
+from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.compiler.trace import trace
 from tinygrad_mlp.engine.core import Op, Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.transforms import grad
@@ -22,15 +23,15 @@ from tinygrad_mlp.ops.softmax import softmax, softmax_op
 UNNAMED = "the activation"
 
 _PROBE = np.linspace(-5, 5, 12)
-_SYMBOLS = {"add": "+", "subtract": "-", "greater": ">", "multiply": "*", "divide": "/"}
 
 
 class Activation(Op):
     """The elementwise function that leads from `source` through the steps of `body`."""
 
-    def __init__(self, source: Step, body: Sequence[Step]) -> None:
+    def __init__(self, source: Var, body: Sequence[Var]) -> None:
         # The last step is about to be rewritten to use this op, so we keep a copy.
-        self.source, self.body = source, [*body[:-1], replace(body[-1])]
+        last = replace(body[-1])
+        self.program = Program([source], [*body[:-1], last], [last])
         super().__init__(UNNAMED, self._apply, [self._rule])
         self._latest: tuple[Array, Array] | None = None
         self.curve = self._apply(_PROBE)
@@ -51,7 +52,7 @@ class Activation(Op):
         return self._is(np.linspace(self.curve[0], self.curve[-1], len(_PROBE)))
 
     def _apply(self, z: Value) -> Value:
-        return evaluate(self.body, {self.source: z})[self.body[-1]]
+        return self.program.evaluate(z)[self.program.outputs[0]]
 
     def _rule(self, grad: Array, out: Array, z: Array) -> Value:
         if self._latest is None or not np.array_equal(self._latest[0], z):
@@ -62,75 +63,59 @@ class Activation(Op):
         return bool(np.all(abs(self.curve - curve) <= 1e-9 * abs(curve)))
 
 
-def fuse_activations(steps: Sequence[Step], hidden: Container[Step]) -> None:
+def fuse_activations(program: Program, hidden: Container[Var]) -> None:
     """Rewrite the last step of each activation to be all of it.
 
     A function that we have no name for counts only among the `hidden` steps. After the last
     layer it is more likely a part of the loss, such as a square or a logarithm.
     """
-    users = consumers(steps)
-    runs: dict[Step, list[Step]] = {}  # the steps that are elementwise functions of each source
-    source_of: dict[Step, Step] = {}
-    for step in steps:
+    users = program.consumers()
+    runs: dict[Var, list[Var]] = {}  # the steps that are elementwise functions of each source
+    source_of: dict[Var, Var] = {}
+    for step in program.steps:
         sources = {source_of.get(source, source) for source in step.sources}
-        if len(sources) == 1 and _is_elementwise(step):
-            step.inputs = [x if isinstance(x, Step) else np.ravel(x)[0] for x in step.inputs]
+        if len(sources) == 1 and _treats_all_alike(step):
+            step.args = tuple(x if isinstance(x, Var) else np.ravel(x)[0] for x in step.args)
             source_of[step] = sources.pop()
             runs.setdefault(source_of[step], []).append(step)
 
     for source, run in runs.items():
         while options := [Activation(source, run[:end]) for end in _ends(source, run, users)]:
             chosen = next((option for option in options if option.name != UNNAMED), options[-1])
-            last, run = run[len(chosen.body) - 1], run[len(chosen.body) :]
+            last, *run = run[len(chosen.program.steps) - 1 :]
             if chosen.name != UNNAMED or (last in hidden and not chosen.is_straight):
-                last.op, last.inputs, last.settings = chosen, [source], {}
+                last.redefine(chosen, (source,), {})
             source = last
 
 
-def _is_elementwise(step: Step) -> bool:
-    """Whether the step treats each element by itself, and all of them alike."""
-    if any(source.out.shape != step.out.shape for source in step.sources) or not step.out.size:
+def _treats_all_alike(step: Var) -> bool:
+    """Whether the step applies one and the same function to each element."""
+    if not step.is_elementwise or not step.size or any(x.shape != step.shape for x in step.sources):
         return False
-    if any(np.size(x) == 0 or np.any(x != np.ravel(x)[0]) for x in step.constants):
-        return False
-    if isinstance(step.op.forward, np.ufunc):
-        return step.op.forward.signature is None
-
-    def on(probe: Array) -> Array:
-        inputs = [
-            probe.astype(x.out.dtype) if isinstance(x, Step) else np.ravel(x)[0]
-            for x in step.inputs
-        ]
-        return np.asarray(step.op.forward(*inputs, **step.settings))
-
-    try:
-        whole, pieces = on(_PROBE), np.concatenate([on(_PROBE[:5]), on(_PROBE[5:])])
-        return whole.shape == _PROBE.shape and np.allclose(whole, pieces, equal_nan=True)
-    except Exception:  # an op that insists on its own shapes is not elementwise
-        return False
+    return all(isinstance(x, Var) or np.all(x == np.ravel(x)[0]) for x in step.args)
 
 
-def _ends(source: Step, run: Sequence[Step], users: dict[Step, list[Step]]) -> Iterator[int]:
+def _ends(source: Var, run: Sequence[Var], users: dict[Var, list[Var]]) -> Iterator[int]:
     """Each length at which `run` can be cut, with nothing but its last step needed later."""
     awaited = set(users[source]) & set(run)
     for length, step in enumerate(run, 1):
         awaited.discard(step)
-        if not awaited and step.out.dtype.kind == "f":
+        if not awaited and step.dtype.kind == "f":
             yield length
         awaited.update(users[step])
 
 
-def fuse_softmax(logits: Step, users: dict[Step, list[Step]]) -> None:
+def fuse_softmax(logits: Var, users: dict[Var, list[Var]], values: Mapping[Var, Array]) -> None:
     """Rewrite the step that holds the softmax of `logits`, if there is one, to be a single op."""
-    axes = [axis for axis, length in enumerate(logits.out.shape) if length > 1]
-    expected = {axis: softmax(logits.out, axis) for axis in axes}
+    axes = [axis for axis, length in enumerate(logits.shape) if length > 1]
+    expected = {axis: softmax(values[logits], axis) for axis in axes}
     nearby = list(users[logits])
     for step in nearby:
-        if step.out.shape != logits.out.shape:
+        if step.shape != logits.shape:
             continue
         for axis, probabilities in expected.items():
-            if np.allclose(step.out, probabilities, rtol=1e-12, atol=0):
-                step.op, step.inputs, step.settings = softmax_op, [logits], {"axis": axis}
+            if np.allclose(values[step], probabilities, rtol=1e-12, atol=0):
+                step.redefine(softmax_op, (logits,), {"axis": axis})
                 return
         nearby += [user for user in users[step] if user not in nearby]
 
@@ -147,25 +132,8 @@ def textbook_slope(name: str, z: Value, a: Value) -> Value:
 
 
 @cache
-def formula(name: str) -> str:
-    """That rule as NumPy source, such as "1 - a**2": run it on a tape, and read the tape back."""
-    tape = Tape([_PROBE, _PROBE])
-    root = tape.run(lambda tensors: textbook_slope(name, *tensors))
-    variables = dict(zip(tape.parameters, "za", strict=True))
-
-    def source(x: Any, bracketed: bool = False) -> str:
-        if not isinstance(x, Step):
-            return f"{x:.4g}"
-        if x in variables:
-            return variables[x]
-        symbol = _SYMBOLS.get(x.op.name)
-        if symbol is None:
-            return f"{x.op.name}({', '.join(map(source, x.inputs))})"
-        if symbol == "*" and not isinstance(x.inputs[0], Step) and x.inputs[0] == 1:
-            return source(x.inputs[1], bracketed)
-        left, right = (source(part, x.op.name in ("multiply", "divide")) for part in x.inputs)
-        if symbol == "*" and left == right:
-            return f"{left}**2"
-        return f"({left} {symbol} {right})" if bracketed else f"{left} {symbol} {right}"
-
-    return source(root)
+def formula(name: str) -> str | None:
+    """That rule as NumPy source, such as "1 - a**2", if one line will hold it."""
+    program = trace(lambda z, a: [textbook_slope(name, z, a)], [_PROBE, _PROBE])
+    first, *more = printer.formula(program, ["z", "a"], "slope").lines
+    return None if more else first.removeprefix("slope = ")

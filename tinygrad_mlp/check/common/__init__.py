@@ -1,0 +1,1 @@
+"""What both checkers use: finite differences, tolerances, patterns, backups and the report."""

@@ -1,0 +1,120 @@
+"""The loss without the small constants that guard its logarithms, as in `np.log(p + 1e-9)`.
+
+Everybody writes the gradient of that loss, so it counts as right too.
+"""
+
+import math
+from collections.abc import Collection
+from contextlib import ExitStack
+from copy import copy
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.common.backup import assign, variables, within_reach
+from tinygrad_mlp.check.common.differences import (
+    CLEAR_OF_KINKS,
+    Function,
+    Point,
+    perturbed,
+    value_at,
+)
+from tinygrad_mlp.check.handwritten.subject import Subject
+from tinygrad_mlp.compiler.program import Program
+
+_LARGEST_GUARD = 1e-4
+_LOGS = ("log", "log2", "log10")
+_BEFORE_LOGS = ("add", "subtract", "maximum", "minimum", "index", "reshape", "transpose", "copy")
+
+
+def remove_from_program(program: Program) -> list[str]:
+    """Remove the guards from a recorded loss, and give their lines."""
+    lines = []
+    for log in (step for step in program.steps if step.kind in _LOGS):
+        step = log.sources[0]
+        while len(step.sources) == 1 and step.kind in _BEFORE_LOGS:
+            if any(map(_size, step.args)):
+                step.args = tuple(np.rint(x) if _size(x) else x for x in step.args)
+                lines.append(str(step.site))
+            step = step.sources[0]
+    return lines
+
+
+def remove_from_code(subject: Subject, point: Point) -> tuple[Function, list[float]]:
+    """A loss that could not be recorded, without its guards; and their sizes.
+
+    A small number in the user's code or data is a guard only if it is shown to hold up the input
+    of a logarithm: moving it makes that negative, or without it larger weights make that 0.
+    """
+    places = [
+        (partial(type(owner).__setitem__ if type(owner) is dict else assign, owner, name), value)
+        for owner in within_reach((subject.loss_fn, subject.args))
+        for name, value in (owner if type(owner) is dict else variables(owner)).items()
+        if _sizes(value)
+    ]
+
+    def loss_without(sizes: Collection[float], point: Point, instead: float = 0) -> float:
+        edited = copy(subject)
+        edited.args = _replaced(subject.args, sizes, instead)
+        with ExitStack() as undo:
+            for put, value in places:
+                undo.callback(put, value)
+                put(_replaced(value, sizes, instead))
+            try:
+                return edited.loss(point)
+            except OverflowError:
+                return math.inf
+
+    def fails(sizes: Collection[float], point: Point, instead: float = 0) -> bool:
+        return _log_fails(partial(loss_without, sizes, instead=instead), point)
+
+    small = _sizes(subject.args).union(*(_sizes(value) for _, value in places))
+    start = perturbed(point, CLEAR_OF_KINKS)
+    guards = {size for size in small if fails({size}, start, -2) or fails({size}, start, 2)}
+    for doublings in range(20 if small - guards else 0):
+        larger = [array * 2.0**doublings for array in start]
+        if fails(small, larger) and not fails((), larger):
+            guards |= {s for s in small if fails({s}, larger) or not fails(small - {s}, larger)}
+    # The same number may also weigh a penalty, which grows with it as no logarithm does.
+    guards -= {s for s in guards if value_at(partial(loss_without, {s}, instead=1e30), start) > 1e9}
+    return partial(loss_without, guards), sorted(guards)
+
+
+def is_near_log_zero(loss: Function, point: Point) -> bool:
+    """Whether doubling an array takes a logarithm to 0. That near, rounding decides the slope."""
+    doubled = ([2 * a if j == k else a for j, a in enumerate(point)] for k in range(len(point)))
+    return any(_log_fails(loss, nearby) for nearby in (point, *doubled))
+
+
+def _log_fails(loss: Function, point: Point) -> bool:
+    try:
+        with np.errstate(divide="raise", invalid="raise"):
+            loss(point)
+    except (FloatingPointError, ValueError) as error:  # from NumPy, and from `math`
+        return isinstance(error, ValueError) or "in log" in str(error)
+    return False
+
+
+def _size(x: Any) -> float:
+    """How far from 0 or 1 a number is, to one digit, if it could be a guard; or else 0."""
+    if not isinstance(x, float | np.floating | np.ndarray) or np.size(x) != 1:
+        return 0
+    distance = (
+        min(abs(np.ravel(x)[0] - end) for end in (0, 1)) if np.result_type(x).kind == "f" else 0
+    )
+    return size if (size := float(f"{distance:.0e}")) <= _LARGEST_GUARD else 0
+
+
+def _sizes(value: Any) -> set[float]:
+    value = value.co_consts if isinstance(value, CodeType) else value
+    return set().union(*map(_sizes, value)) if type(value) is tuple else {_size(value)} - {0}
+
+
+def _replaced(value: Any, sizes: Collection[float], instead: float) -> Any:
+    if isinstance(value, CodeType):
+        return value.replace(co_consts=_replaced(value.co_consts, sizes, instead))
+    if type(value) is tuple:
+        return tuple(_replaced(part, sizes, instead) for part in value)
+    return value - value + round(np.ravel(value)[0]) + instead if _size(value) in sizes else value
