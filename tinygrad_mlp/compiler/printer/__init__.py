@@ -35,5 +35,5 @@ def formula(program: Program, names: Sequence[str], target: str, operator: str =
     lines = [line.text for line in listing.lines if line.step.kind != "assertion"]
     if listing.names.get(result) != target:
         lines.append(f"{target} {operator} {listing.code(result).text}")
-    used = {result, *(source for step in tidy.steps for source in step.sources)}
+    used = {result, *tidy.consumers()}
     return Formula(lines, [var for var in program.inputs if general.replacement[var] in used])

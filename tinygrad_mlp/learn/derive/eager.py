@@ -11,7 +11,7 @@ from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import recording, setting, transform
-from tinygrad_mlp.engine.sites import Site, is_library_file
+from tinygrad_mlp.engine.sites import Site, is_users_file
 from tinygrad_mlp.engine.transforms import Argnums, value_and_grad
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.learn.derive.arguments import DeriveError
@@ -50,7 +50,7 @@ def _as_tensor(leaf: Any) -> Any:
 def _cited(error: Exception) -> str:
     """The error's message, after the user's line that caused it."""
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in frames[::-1] if not is_library_file(f.filename)), frames[-1])
+    frame = next((f for f in frames[::-1] if is_users_file(f.filename)), frames[-1])
     site = Site(frame.filename, frame.lineno or 0)
     return f"It stops at {site}:\n    {site.text}\n{error.__cause__ or error}"
 

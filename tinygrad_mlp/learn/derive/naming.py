@@ -34,7 +34,7 @@ class Naming:
         namer: Namer,
     ) -> None:
         self._notes, self._namer = notes, namer
-        self._consumer = {source: step for step in program.steps[::-1] for source in step.sources}
+        self._consumers = program.consumers()
         value, *gradients = program.outputs
         # The user's names are handed out first, so that no temporary can take one.
         self._names = dict(inputs)
@@ -69,7 +69,7 @@ class Naming:
         return f"d_{named[0] if named else self._description(variables[0])}"
 
     def _description(self, var: Var) -> str:
-        consumer = self._consumer.get(var)
+        consumer = next(iter(self._consumers[var]), None)
         if var.kind == "exp":
             return "exps"
         if var in self._notes.hints:

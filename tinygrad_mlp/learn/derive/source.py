@@ -158,8 +158,7 @@ class Writer:
         return [f"# {line}" for line in _wrapped(one_line(remark), width=_WIDTH - 2)]
 
     def _constants(self, captured: dict[Var, Any]) -> Iterator[str]:
-        used = {source for step in self.program.steps for source in step.sources}
-        for var in filter(used.__contains__, captured):
+        for var in filter(self.program.consumers().get, captured):
             held = (
                 name for name, value in self.trace.arrays if np.array_equal(value, captured[var])
             )
