@@ -294,7 +294,10 @@ def outcome(program, library):
     """ "named", "unknown", "misnamed" or "missed"; if it is right, "passed" or "false alarm"."""
     report = program.check(library)
     if not program.is_wrong():
-        return "passed" if report.ok else "false alarm"
+        # Dead units can hide a slip at these weights that shows at others.
+        others = (replace(program, seed=program.seed + 60 * k) for k in range(1, 4))
+        if report.ok or not any(other.is_wrong() for other in others):
+            return "passed" if report.ok else "false alarm"
     if report.ok:
         return "missed"
     kinds, made = [f.kind for f in report.findings], [SLIPS[slip] for slip, _ in program.slips]

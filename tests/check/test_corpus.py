@@ -25,6 +25,12 @@ def test_each_slip_is_caught_and_named(slip):
     assert outcomes["named"]
 
 
+def test_a_slip_behind_dead_units_is_found_at_other_weights():
+    (program,) = (program for program in ONE_SLIP if program.seed == 142277)
+    assert not program.is_wrong()
+    assert corpus.outcome(program, tg) == "named"
+
+
 def test_of_two_slips_the_one_nearer_the_loss_comes_first():
     outcomes = Counter(corpus.outcome(program, tg) for program in corpus.with_two_slips(60))
     assert set(outcomes) <= {"named", "unknown"}

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.special import xlogy
 
 import tinygrad_mlp as tg
 
@@ -23,6 +24,7 @@ GUARDED_LOGS = [
     lambda p: np.log(p + CONFIG.eps),
     lambda p: np.log(p.clip(CONFIG.settings["eps"], 1)),
     lambda p: np.log(np.clip(p, 1e-7, 1 - 1e-7)),
+    lambda p: xlogy(1, p + 1e-7),
     lambda p: np.log2(p + 1e-7) * math.log(2),
     lambda p: np.array([[math.log(q + 1e-7) for q in row] for row in p]),
 ]
@@ -110,3 +112,20 @@ def test_a_small_penalty_is_not_taken_for_a_guard(guard):
         return -np.sum(T * np.log(softmax(z) + guard)) + 1e-4 * np.sum(z**2)
 
     assert not tg.verify(loss, gradient, PLACES["sure"])
+
+
+def test_the_edge_of_a_logarithms_domain_is_no_excuse():
+    def slope(w):
+        return -1 / (1 - np.minimum(w, 0.55))
+
+    assert not tg.verify(lambda w: np.sum(np.log(1 - w)), slope, np.array([0.1, 0.7]))
+
+
+def test_a_guard_that_cannot_be_found_is_not_called_a_wrong_shape():
+    def loss(w):
+        return -np.sum(T * np.log(softmax(X @ np.asarray(w) + bias) + np.finfo("f").eps))
+
+    w, bias = PLACES["minimum"]
+    report = tg.verify(loss, lambda w: gradient([w, bias])[0], w)
+    assert [finding.kind for finding in report.findings] == ["unknown"]
+    assert "No guard on a logarithm" in report.notes[-1]

@@ -177,6 +177,19 @@ def test_a_refused_gradcheck_leaves_dropout_where_it_was_in_its_stream():
     np.testing.assert_array_equal(model(X).numpy(), twin(X).numpy())
 
 
+def test_gradcheck_leaves_a_running_mean_in_its_buffer():
+    class Centred(tg.Dense):
+        def forward(self, x):
+            h = super().forward(x)
+            self.mean = 0.9 * self.mean + 0.1 * h.detach().mean(0)
+            return h - h.mean(0)
+
+    model = Centred(3, 3, seed=0)
+    model.mean = buffer = tg.Buffer(np.ones(3))
+    assert tg.gradcheck(model, X)
+    assert model.mean is buffer and buffer.tolist() == [1, 1, 1]
+
+
 def test_other_libraries_objects_are_left_alone(tmp_path):
     handler = logging.FileHandler(tmp_path / "log", delay=True)
 

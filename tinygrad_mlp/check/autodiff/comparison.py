@@ -25,6 +25,7 @@ Function: TypeAlias = Callable[[], Tree]  # of some Tensors, whose values we cha
 
 _MOST_ELEMENTS = 200  # to measure one by one
 _MOST_ARRAYS = 24  # to measure one by one
+_DECADES = 3  # how far apart in size the gradients in a group may be
 _ENOUGH_WRONG = 3  # arrays to single out from groups that fail
 
 
@@ -65,10 +66,14 @@ class Comparison:
         differences = FiniteDifferences(total, point, precision, terms)
         is_deep = len(point) > _MOST_ARRAYS
         each_element = not is_deep and sum(array.size for array in point) <= _MOST_ELEMENTS
-        groups = _groups(point, self.claims) if is_deep else [[k] for k in range(len(point))]
+        sizes = _relative_sizes(point, self.claims)
+        # Runs for each array would be quadratic in depth, so those of like gradients go together.
+        keys = np.ceil(np.log10(sizes) / _DECADES) if is_deep else np.arange(len(point))
+        groups = [np.flatnonzero(keys == key).tolist() for key in dict.fromkeys(keys)]
         while groups and not (is_deep and len(self.wrong) == _ENOUGH_WRONG):
             group = groups.pop(0)
-            reference = differences.gradient_of(group, rounding_rtol(precision), each_element)
+            moves = dict(zip(group, sizes[group].min() / sizes[group], strict=True))  # none drowns
+            reference = differences.gradient_of(moves, rounding_rtol(precision), each_element)
             claim = joined([self.claims[k] for k in group])
             if reference.accepts(claim) or len(group) == 1:
                 self.measured |= dict.fromkeys(group, (reference, claim))
@@ -93,16 +98,10 @@ class Comparison:
             self._step_aside(which[half:])
 
 
-def _groups(point: Point, claims: list[Array]) -> list[list[int]]:
-    """Arrays to move together, since a pass for each would make the time quadratic in depth.
-
-    The gradients in a group are within a factor of ten, so that none drowns another.
-    """
-    lengths = np.array(
-        [np.linalg.norm(g * step_scale(x)) for g, x in zip(claims, point, strict=True)]
-    )
-    decades = np.fmax(np.floor(np.log10(lengths / np.fmax.reduce(lengths))), -12)
-    return [np.flatnonzero(decades == decade).tolist() for decade in dict.fromkeys(decades)]
+def _relative_sizes(point: Point, claims: list[Array]) -> Array:
+    """How much a step in each array changes the result, from 1 down to what rounding hides."""
+    sizes = [np.linalg.norm(g * step_scale(x)) for g, x in zip(claims, point, strict=True)]
+    return np.asarray(np.fmax(sizes / np.fmax.reduce(sizes), 1e-12))
 
 
 def assign(tensors: Sequence[Tensor], point: Point) -> None:

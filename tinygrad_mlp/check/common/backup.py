@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
+from operator import is_not
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,7 +19,8 @@ from tinygrad_mlp.engine.objects import Parts, attributes, entries, parts, reach
 from tinygrad_mlp.engine.sites import is_library_file, is_users_file
 
 _HOLD_NOTHING = (int, float, str, bytes, np.generic, type(None))
-_HOLDERS = (dict, list, tuple, set, deque, SimpleNamespace, Namespace, partial, MethodType)
+_DATA = (dict, list, tuple, set, deque, np.ndarray)  # these have entries, and no attributes
+_HOLDERS = (SimpleNamespace, Namespace, partial, MethodType, FunctionType, CellType)
 _WRAPPERS: dict[type, str] = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
 _WRAPPERS |= {type([].append): "__self__", np.vectorize: "pyfunc"}
 _IMMUTABLE_CLASS = 1 << 8  # the flag of classes such as dict
@@ -99,9 +102,9 @@ def _restore_variables(thing: Any, saved: dict[str, Any]) -> None:
 
 
 def _is_restorable(thing: Any) -> bool:
-    """The user's things and this library's instances are; a logger or a figure is not."""
-    if isinstance(thing, (*_HOLDERS, FunctionType, CellType)):
-        return True
+    """Whether its variables are the user's or a model's. A logger's or a figure's are not."""
+    if type(thing) in _DATA or isinstance(thing, _HOLDERS):
+        return type(thing) not in _DATA
     if isinstance(thing, Node) or (isinstance(thing, type) and thing.__flags__ & _IMMUTABLE_CLASS):
         return False
     home = thing if isinstance(thing, type | ModuleType) else type(thing)
@@ -117,7 +120,7 @@ def _backup_of_contents(thing: Any) -> Callable[[], object] | None:
     if isinstance(thing, np.ndarray) and thing.flags.writeable and type(thing) is not np.memmap:
         return partial(_restore_array, thing, thing.copy())
     if isinstance(thing, dict | list | set | deque):
-        return partial(_restore_entries, thing, [*entries(thing)])
+        return partial(_restore_entries, thing, _flat(thing))
     if isinstance(thing, np.random.Generator):
         return partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
     if isinstance(thing, np.random.RandomState):
@@ -130,11 +133,15 @@ def _restore_array(array: Any, saved: Any) -> None:
         array[...] = saved.reshape(array.shape)
 
 
-def _restore_entries(container: Any, saved: list[tuple[Any, Any]]) -> None:
-    if [(key, id(x)) for key, x in entries(container)] == [(key, id(x)) for key, x in saved]:
-        return
-    container.clear()
-    if isinstance(container, dict):
-        container.update(dict(saved))
-    else:
-        (container.update if isinstance(container, set) else container.extend)(x for _, x in saved)
+def _flat(container: Any) -> list[Any]:
+    return [*chain(*container.items())] if isinstance(container, dict) else [*container]
+
+
+def _restore_entries(container: Any, saved: list[Any]) -> None:
+    now = _flat(container)
+    if len(now) != len(saved) or any(map(is_not, now, saved)):
+        container.clear()
+        if isinstance(container, dict):
+            container.update(dict(zip(saved[::2], saved[1::2], strict=True)))
+        else:
+            (container.update if isinstance(container, set) else container.extend)(saved)

@@ -48,17 +48,18 @@ class FiniteDifferences:
     def gradient(self, rtol: float, most_elements: int) -> list[Reference]:
         """Each array's gradient; beyond `most_elements` in all, only along a few directions."""
         each = sum(array.size for array in self.point) <= most_elements
-        return [self.gradient_of([k], rtol, each) for k in range(len(self.point))]
+        return [self.gradient_of({k: 1}, rtol, each) for k in range(len(self.point))]
 
-    def gradient_of(self, group: Sequence[int], rtol: float, each_element: bool) -> Reference:
-        """The gradient of one array, or of several as if they were `joined`."""
-        arrays, rng = [self.point[k] for k in group], np.random.default_rng(group[0])
+    def gradient_of(self, group: dict[int, float], rtol: float, each_element: bool) -> Reference:
+        """The gradient of one array, or of several `joined`; `group` says how far each moves."""
+        arrays, rng = [self.point[k] for k in group], np.random.default_rng(min(group))
         whole, ends = joined(arrays), np.cumsum([array.size for array in arrays])
         if each_element or whole.size <= 2 * _DIRECTIONS:
             directions, units = None, step_scale(whole).ravel()
             moves = np.diag(units)
         else:
             moves = np.stack([random_direction(whole, rng).ravel() for _ in range(_DIRECTIONS)])
+            moves *= np.repeat([*group.values()], np.diff(ends, prepend=0))
             directions, units = moves, np.ones(_DIRECTIONS)
         pieces = (zip(group, np.split(move, ends[:-1]), strict=True) for move in moves)
         slopes = [self.slope({k: x.reshape(self.point[k].shape) for k, x in p}) for p in pieces]

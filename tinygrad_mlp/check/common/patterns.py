@@ -149,6 +149,8 @@ def match(
 def _is_total(claim: Array, truth: Reference) -> bool:
     if truth.directions is not None or truth.values.size < 2 or np.ptp(claim) > truth.atol.max():
         return False
+    if claim.shape == truth.shape and np.squeeze(claim).ndim > 1:
+        return False  # only a bias is made by a sum; a level matrix is more likely at a minimum
     # Equal values on both sides would fit any factor, this one among them.
     tolerance = truth.tolerance.sum()
     return bool(abs(claim.flat[0] - truth.values.sum()) <= tolerance < np.ptp(truth.values))

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from copy import copy
 from functools import partial
+from operator import setitem
 from types import CodeType
 from typing import Any
 
@@ -25,6 +26,7 @@ from tinygrad_mlp.check.handwritten.subject import Subject
 from tinygrad_mlp.compiler.program import Program
 
 _LARGEST_GUARD = 1e-4
+_ZERO, _NEGATIVE = "divide by zero", "invalid value"
 _LOGS = ("log", "log2", "log10")
 _BEFORE_LOGS = ("add", "subtract", "maximum", "minimum", "index", "reshape", "transpose", "copy")
 
@@ -49,7 +51,7 @@ def remove_from_code(subject: Subject, point: Point) -> tuple[Function, list[flo
     of a logarithm: moving it makes that negative, or without it larger weights make that 0.
     """
     places = [
-        (partial(type(owner).__setitem__ if type(owner) is dict else assign, owner, name), value)
+        (partial(setitem if type(owner) is dict else assign, owner, name), value)
         for owner in within_reach((subject.loss_fn, subject.args))
         for name, value in (owner if type(owner) is dict else variables(owner)).items()
         if _sizes(value)
@@ -62,13 +64,11 @@ def remove_from_code(subject: Subject, point: Point) -> tuple[Function, list[flo
             for put, value in places:
                 undo.callback(put, value)
                 put(_replaced(value, sizes, instead))
-            try:
-                return edited.loss(point)
-            except OverflowError:
-                return math.inf
+            return edited.loss(point)
 
     def fails(sizes: Collection[float], point: Point, instead: float = 0) -> bool:
-        return _log_fails(partial(loss_without, sizes, instead=instead), point)
+        how = _NEGATIVE if instead else _ZERO
+        return _log_fails(partial(loss_without, sizes, instead=instead), point, how)
 
     small = _sizes(subject.args).union(*(_sizes(value) for _, value in places))
     start = perturbed(point, CLEAR_OF_KINKS)
@@ -85,25 +85,28 @@ def remove_from_code(subject: Subject, point: Point) -> tuple[Function, list[flo
 def is_near_log_zero(loss: Function, point: Point) -> bool:
     """Whether doubling an array takes a logarithm to 0. That near, rounding decides the slope."""
     doubled = ([2 * a if j == k else a for j, a in enumerate(point)] for k in range(len(point)))
-    return any(_log_fails(loss, nearby) for nearby in (point, *doubled))
+    return any(_log_fails(loss, nearby, _ZERO) for nearby in (point, *doubled))
 
 
-def _log_fails(loss: Function, point: Point) -> bool:
+def _log_fails(loss: Function, point: Point, how: str) -> bool:
+    """Whether a logarithm fails. NumPy says `how`; `math` only raises, and SciPy is silent."""
     try:
         with np.errstate(divide="raise", invalid="raise"):
-            loss(point)
-    except (FloatingPointError, ValueError) as error:  # from NumPy, and from `math`
-        return isinstance(error, ValueError) or "in log" in str(error)
-    return False
+            return not math.isfinite(loss(point))
+    except FloatingPointError as error:  # a silent log 0 shows when a target of 0 multiplies it
+        return f"{how} encountered in log" in str(error) or "in multiply" in str(error)
+    except ValueError:
+        return True
+    except OverflowError:
+        return False
 
 
 def _size(x: Any) -> float:
     """How far from 0 or 1 a number is, to one digit, if it could be a guard; or else 0."""
     if not isinstance(x, float | np.floating | np.ndarray) or np.size(x) != 1:
         return 0
-    distance = (
-        min(abs(np.ravel(x)[0] - end) for end in (0, 1)) if np.result_type(x).kind == "f" else 0
-    )
+    number = np.ravel(x)[0]
+    distance = min(abs(number), abs(number - 1)) if isinstance(number, np.floating) else 0
     return size if (size := float(f"{distance:.0e}")) <= _LARGEST_GUARD else 0
 
 

@@ -25,7 +25,7 @@ from tinygrad_mlp.engine.trees import Tree
 _MOST_HALVINGS = 40
 _SINGLE = float(np.finfo(np.float32).eps)
 _NO_GUARD = (
-    "No guard on a logarithm was found that explains the difference, so it counts, even if it "
+    "No guard on a logarithm is seen to explain the difference, so it counts, even if it "
     "fades at smaller weights. Look for a clip or a threshold that only large values reach."
 )
 

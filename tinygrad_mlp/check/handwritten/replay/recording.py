@@ -94,7 +94,7 @@ class Tape(Interpreter):
             return f"{reason}; or an op of your own has a wrong rule, which tg.gradcheck will find."
         return (
             f"The recording stops at {site}{f' (`{site.text}`)' * bool(site.text)}. That is not a "
-            f"mistake in your code, only something that Tensors cannot follow: {reason}."
+            f"mistake in your code, only something that Tensors cannot follow. {reason}."
         )
 
 
