@@ -54,8 +54,17 @@ class Executable:
         target: Target | None = None,
         in_bursts: bool = False,
     ) -> None:
-        structure = tuple(program.structure() for program in programs)
-        self.code = _compile(_Request(structure, state, backend, target, in_bursts, list(programs)))
+        self._allocate(compile_programs(programs, state, backend, target, in_bursts))
+
+    @classmethod
+    def of(cls, code: Code) -> Executable:
+        """New memory for code that is compiled already."""
+        executable = cls.__new__(cls)
+        executable._allocate(code)
+        return executable
+
+    def _allocate(self, code: Code) -> None:
+        self.code = code
         plans = self.code.plans
         self.arena = arena = new_arena(plans[-1].end)
         self.state = [place.view(arena) for place in plans[0].state]
@@ -92,6 +101,18 @@ class Code(NamedTuple):
     plans: list[Plan]
     binders: list[Callable[[Array], Callable[[], Any]]]
     native: NativeCode | None = None
+
+
+def compile_programs(
+    programs: Sequence[Program],
+    state: int,
+    backend: str,
+    target: Target | None = None,
+    in_bursts: bool = False,
+) -> Code:
+    """The code of an Executable. It holds no arena, so it is cheap to keep."""
+    structure = tuple(program.structure() for program in programs)
+    return _compile(_Request(structure, state, backend, target, in_bursts, list(programs)))
 
 
 @dataclass(frozen=True)
