@@ -12,9 +12,10 @@ from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_mlp.engine.user_op import define_op
 from tinygrad_mlp.nn.buffer import Buffer
-from tinygrad_mlp.nn.layers import MLP, Dense, Dropout, LayerNorm, Sequential
+from tinygrad_mlp.nn.layers import MLP, Dense, LayerNorm, Sequential
 from tinygrad_mlp.nn.losses import huber, mae, mse, sigmoid_cross_entropy, softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.random import Dropout, Random
 from tinygrad_mlp.ops.activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from tinygrad_mlp.ops.softmax import log_softmax, logsumexp, one_hot, softmax
 from tinygrad_mlp.optim import SGD, Adam, AdamW, CosineDecay, Optimizer, StepDecay
@@ -35,7 +36,7 @@ __all__ = [
     "tanh", "relu", "leaky_relu", "sigmoid", "softplus", "gelu", "silu",
     "softmax", "log_softmax", "logsumexp", "one_hot",
     # Networks
-    "Module", "Buffer", "Dense", "Sequential", "MLP", "Dropout", "LayerNorm",
+    "Module", "Buffer", "Dense", "Sequential", "MLP", "Dropout", "LayerNorm", "Random",
     "softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber",
     "Optimizer", "SGD", "Adam", "AdamW", "StepDecay", "CosineDecay",
     # Training

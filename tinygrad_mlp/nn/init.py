@@ -6,10 +6,25 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tinygrad_mlp.compiler.trace import TraceError, Tracing
 from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.mode import interpreter
+from tinygrad_mlp.engine.sites import Site
 
 Seed: TypeAlias = int | np.random.Generator | None
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, int]], Array]
+
+
+def generator(seed: Seed) -> np.random.Generator:
+    """What a layer draws from while it is built."""
+    if seed is None and isinstance(interpreter.get(), Tracing):
+        site = Site.here()
+        raise TraceError(
+            f"Cannot trace building a layer or a tg.Random with no seed at {site}:\n"
+            f"    {site.text}\nA traced program would freeze its first draw. Build it once, "
+            "outside this function."
+        )
+    return np.random.default_rng(seed)
 
 
 def glorot(rng: np.random.Generator, shape: tuple[int, int]) -> Array:

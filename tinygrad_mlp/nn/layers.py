@@ -8,19 +8,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_mlp.engine.core import Tensor
-from tinygrad_mlp.engine.dispatch import Value, as_float
-from tinygrad_mlp.nn.buffer import StreamPosition
+from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.nn.config import SavedConfig, rebuildable
 from tinygrad_mlp.nn.data import as_exact_floats
-from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, glorot, he
+from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, generator, glorot, he
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.random import Dropout
 from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.ops.activations import ACTIVATIONS, gelu, leaky_relu, relu, silu
 from tinygrad_mlp.ops.essentials import add, matmul
 from tinygrad_mlp.ops.softmax import softmax
 
 Activation: TypeAlias = str | Callable[[Any], Any] | None
-_SPACING = 0x9E3779B9  # 2**32 over the golden ratio, which spreads neighbours far apart
 
 
 @rebuildable
@@ -46,7 +45,7 @@ class Dense(Module):
         self.activation = _activation(activation)
         if init is None:
             init = he if self.activation in (relu, leaky_relu, gelu, silu) else glorot
-        values = _named(init, INITIALIZERS, "init")(np.random.default_rng(seed), shape)
+        values = _named(init, INITIALIZERS, "init")(generator(seed), shape)
         if np.shape(values) != shape:
             raise ValueError(f"init must return weights of shape {shape}, not {np.shape(values)}.")
         self.weight = _weight(values, dtype)
@@ -109,63 +108,6 @@ class LayerNorm(Module):
         layer = cls(1, saved.number("eps"))
         layer.weight, layer.bias = (saved.tensor(key, saved.sizes(1)) for key in ("weight", "bias"))
         return layer
-
-
-@rebuildable
-class Dropout(Module):
-    """In training, zero each element with probability `p`, and scale up the rest to make up.
-
-    Without a `seed` of its own it takes one from the first `fit` that has one.
-    """
-
-    saved_flags = ("training", "seeded")
-
-    def __init__(self, p: float = 0.5, *, seed: Seed = None) -> None:
-        if not 0 <= p < 1:
-            raise ValueError(f"The dropout probability must be at least 0 and below 1, not {p}.")
-        self.p = float(p)
-        self.counter = StreamPosition(np.zeros(1, np.uint32))
-        self.reseed(seed)
-
-    def reseed(self, seed: Seed) -> None:
-        """Start the stream of masks afresh."""
-        self.counter.data = np.random.default_rng(seed).integers(2**32, size=1)
-        self.seeded = seed is not None
-
-    def forward(self, x: Any) -> Any:
-        if not self.training or self.p == 0:
-            return x
-        x = as_float(x)
-        # The mask is a hash of a counter, in plain array arithmetic, so that every back end
-        # draws the same one and no random generator has to be compiled.
-        counter = self.counter.value
-        self.counter.hold(counter + 1)
-        width = x.shape[-1] if x.size and x.ndim else 1
-        rows = np.arange(0, x.size, width, dtype=np.uint32)[:, None] * _SPACING
-        columns = np.arange(width, dtype=np.uint32) * _SPACING
-        bits = _scramble(_scramble(counter) + rows + columns).reshape(x.shape)
-        keep = bits >= int(self.p * 2**32)
-        return x * (keep.astype(x.dtype) * (1 / (1 - self.p)))
-
-    def describe(self) -> str:
-        return f"Dropout({self.p:g})"
-
-    def config(self) -> dict[str, Any]:
-        return {"p": self.p, "counter": self.counter}
-
-    @classmethod
-    def from_config(cls, saved: SavedConfig) -> Self:
-        layer = cls(saved.number("p"))
-        del layer.counter  # take the file's own, which another Dropout may share
-        layer.counter = saved.tensor("counter", [1], "uint32", StreamPosition)
-        return layer
-
-
-def _scramble(bits: Value) -> Value:
-    """The finishing step of MurmurHash3: each bit of the input flips about half of the output."""
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
 
 
 @rebuildable
@@ -258,7 +200,7 @@ class MLP(Sequential):
         if len(given) not in (hidden, hidden + 1):
             raise ValueError(f"{hidden} hidden layers need {hidden} activations, not {len(given)}.")
         activations: list[Any] = [*given, None]
-        rng = np.random.default_rng(seed)
+        rng = generator(seed)
         dense = [
             Dense(inputs, outputs, activations[k], init=init, seed=rng, dtype=dtype)
             for k, (inputs, outputs) in enumerate(pairwise(sizes))

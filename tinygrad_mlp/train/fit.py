@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.nn.data import require_exact
-from tinygrad_mlp.nn.layers import Dropout
 from tinygrad_mlp.nn.losses import LOSSES, softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.random import RandomStream
 from tinygrad_mlp.nn.schema import schema_after_fit
 from tinygrad_mlp.optim import Adam, Optimizer
 from tinygrad_mlp.train.dataset import Rows, load_rows, split
@@ -177,7 +177,7 @@ def _seed_run(
 ) -> None:
     undo.callback(setattr, optimizer, "shuffle_seed", optimizer.shuffle_seed)
     optimizer.shuffle_seed = seed
-    unseeded = [m for m in model.modules() if isinstance(m, Dropout) and not m.seeded]
+    unseeded = [m for m in model.modules() if isinstance(m, RandomStream) and not m.seeded]
     for position, dropout in enumerate(unseeded if seeds_dropout else ()):
         undo.callback(setattr, dropout.counter, "data", dropout.counter.numpy())
         undo.callback(setattr, dropout, "seeded", False)
