@@ -11,8 +11,9 @@ from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_mlp.engine.user_op import define_op
+from tinygrad_mlp.nn.batch_norm import BatchNorm
 from tinygrad_mlp.nn.buffer import Buffer
-from tinygrad_mlp.nn.layers import MLP, Dense, LayerNorm, Sequential
+from tinygrad_mlp.nn.layers import MLP, Dense, Embedding, LayerNorm, Sequential
 from tinygrad_mlp.nn.losses import huber, mae, mse, sigmoid_cross_entropy, softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.random import Dropout, Random
@@ -36,7 +37,8 @@ __all__ = [
     "tanh", "relu", "leaky_relu", "sigmoid", "softplus", "gelu", "silu",
     "softmax", "log_softmax", "logsumexp", "one_hot",
     # Networks
-    "Module", "Buffer", "Dense", "Sequential", "MLP", "Dropout", "LayerNorm", "Random",
+    "Module", "Buffer", "Dense", "Sequential", "MLP",
+    "Embedding", "LayerNorm", "BatchNorm", "Dropout", "Random",
     "softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber",
     "Optimizer", "SGD", "Adam", "AdamW", "StepDecay", "CosineDecay",
     # Training

@@ -65,6 +65,35 @@ def test_layer_norm():
     assert_same_value_and_gradient(ours, lambda x: F.layer_norm(x, [4]))
 
 
+@pytest.mark.parametrize("shape", [(12, 4), (2, 4), (3, 4, 4), (1, 4, 5)])
+def test_batch_norm_in_training_and_then_evaluation(shape):
+    ours, theirs = tg.BatchNorm(4, 1e-3, 0.3), torch.nn.BatchNorm1d(4, 1e-3, 0.3).double()
+    ours.weight.data, theirs.weight.data = WEIGHTS, torch.tensor(WEIGHTS)
+    ours.bias.data, theirs.bias.data = X[0], torch.tensor(X[0])
+    draws = np.random.default_rng(2)
+    for mode in (True, True, False):
+        values, seed = draws.normal(1, 2, (2, *shape))
+        x, twin = tg.Tensor(values, requires_grad=True), torch.tensor(values, requires_grad=True)
+        out, expected = ours.train(mode)(x), theirs.train(mode)(twin)
+        out.backward(seed)
+        expected.backward(torch.tensor(seed))
+        assert_allclose(out.numpy(), expected.detach().numpy(), rtol=1e-12, atol=1e-14)
+        for a, b in [(x, twin), (ours.weight, theirs.weight), (ours.bias, theirs.bias)]:
+            assert_allclose(a.grad, b.grad.numpy(), rtol=1e-12, atol=1e-14)
+        for name, found in ours.state_dict().items():
+            assert_allclose(found, theirs.state_dict()[name].numpy(), rtol=1e-12)
+
+
+def test_embedding():
+    ours, ids = tg.Embedding(12, 4), LABELS.reshape(3, 4)
+    weight, seed = torch.tensor(ours.weight.data, requires_grad=True), X[ids]
+    out, expected = ours(ids), F.embedding(torch.tensor(ids), weight)
+    out.backward(seed)
+    expected.backward(torch.tensor(seed))
+    assert_allclose(out.numpy(), expected.detach().numpy(), rtol=0)
+    assert_allclose(ours.weight.grad, weight.grad.numpy(), rtol=1e-12)
+
+
 @pytest.mark.parametrize("clip_norm", [None, 0.1])
 @pytest.mark.parametrize(
     ("name", "settings"),

@@ -80,6 +80,7 @@ BUILT_IN = {
     "nested": lambda: tg.Sequential(tg.MLP([4, 6]), tg.Sequential(tg.LayerNorm(6, 0.5), "silu")),
     "probabilities": lambda: tg.Sequential(tg.Dense(4, 3), tg.softmax),
     "module as activation": lambda: tg.Dense(4, 3, tg.LayerNorm(3)),
+    "batch norm": lambda: tg.Sequential(tg.Dense(4, 1), tg.BatchNorm(1, 0.5, 0.2)),
     "no tensors": lambda: tg.Sequential("softplus"),
     "deep": lambda: tg.MLP([4] * 1200, "identity"),
 }
@@ -290,6 +291,17 @@ def test_a_file_with_a_checksum_and_column_names_stays_readable():
     assert model.predict_raw(row).tolist() == [[6421, 7533]]
     with pytest.raises(ValueError, match="real-valued"):
         model.predict(row)
+
+
+def test_a_file_with_an_embedding_batch_norm_and_a_random_stream_stays_readable():
+    model = load(FIXTURES / "format-1-layers.safetensors")
+    # The rows are [[1, 2], [3, 4], [5, 6]]; the means [1, 2], and the deviations [2, 4] with eps.
+    assert model[:2].predict_raw([2, 0]).tolist() == [[2 * 2 + 10, 3 * 1 + 20], [10, 20]]
+    assert [name for name in model.state_dict() if name not in model.named_parameters()] == [
+        "layers.1.running_mean",
+        "layers.1.running_var",
+    ]
+    assert model[2].random() == tg.Random(7).random()
 
 
 def test_a_new_layer_needs_nothing_in_storage(path, monkeypatch):

@@ -7,16 +7,18 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Tensor
-from tinygrad_mlp.engine.dispatch import Value
+from tinygrad_mlp.engine.dispatch import Value, as_float, as_value
 from tinygrad_mlp.nn.config import SavedConfig, rebuildable
 from tinygrad_mlp.nn.data import as_exact_floats
-from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, generator, glorot, he
+from tinygrad_mlp.nn.init import INITIALIZERS, Initializer, Seed, generator, glorot, he, normal
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.random import Dropout
 from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.ops.activations import ACTIVATIONS, gelu, leaky_relu, relu, silu
 from tinygrad_mlp.ops.essentials import add, matmul
+from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.ops.softmax import softmax
 
 Activation: TypeAlias = str | Callable[[Any], Any] | None
@@ -41,18 +43,18 @@ class Dense(Module):
         seed: Seed = None,
         dtype: DTypeLike = np.float64,
     ) -> None:
-        shape = (_size(inputs), _size(outputs))
+        shape = (checked_size(inputs), checked_size(outputs))
         self.activation = _activation(activation)
         if init is None:
             init = he if self.activation in (relu, leaky_relu, gelu, silu) else glorot
         values = _named(init, INITIALIZERS, "init")(generator(seed), shape)
         if np.shape(values) != shape:
             raise ValueError(f"init must return weights of shape {shape}, not {np.shape(values)}.")
-        self.weight = _weight(values, dtype)
-        self.bias = _weight(np.zeros(outputs), dtype) if bias else None
+        self.weight = new_weight(values, dtype)
+        self.bias = new_weight(np.zeros(outputs), dtype) if bias else None
 
     def forward(self, x: Any) -> Any:
-        x = _input_for(self.weight, x, self)
+        x = input_for(self.weight, x, self)
         z = matmul(x, self.weight)
         if self.bias is not None:
             z = add(z, self.bias)
@@ -84,14 +86,12 @@ class LayerNorm(Module):
     """Shift and scale each row to mean 0 and variance 1, then apply a learned scale and shift."""
 
     def __init__(self, features: int, eps: float = 1e-5, *, dtype: DTypeLike = np.float64) -> None:
-        if not eps > 0:
-            raise ValueError(f"eps must be positive, not {eps}.")
-        self.eps = float(eps)
-        self.weight = _weight(np.ones(_size(features)), dtype)
-        self.bias = _weight(np.zeros(features), dtype)
+        self.eps = checked_eps(eps)
+        self.weight = new_weight(np.ones(checked_size(features)), dtype)
+        self.bias = new_weight(np.zeros(features), dtype)
 
     def forward(self, x: Any) -> Any:
-        x = _input_for(self.weight, x, self)
+        x = input_for(self.weight, x, self)
         centred = x - x.mean(axis=-1, keepdims=True)
         variance = np.square(centred).mean(axis=-1, keepdims=True)
         return centred * (1 / np.sqrt(variance + self.eps)) * self.weight + self.bias
@@ -107,6 +107,46 @@ class LayerNorm(Module):
     def from_config(cls, saved: SavedConfig) -> Self:
         layer = cls(1, saved.number("eps"))
         layer.weight, layer.bias = (saved.tensor(key, saved.sizes(1)) for key in ("weight", "bias"))
+        return layer
+
+
+@rebuildable
+class Embedding(Module):
+    """A learned row of `width` numbers for each id from 0 to `count - 1`.
+
+    >>> tg.Embedding(10, 4)([[3, 9], [0, 3], [1, 1]]).shape
+    (3, 2, 4)
+    """
+
+    def __init__(
+        self, count: int, width: int, seed: Seed = None, *, dtype: DTypeLike = np.float64
+    ) -> None:
+        shape = (checked_size(count), checked_size(width))
+        self.weight = new_weight(normal(generator(seed), shape), dtype)
+
+    def forward(self, x: Any) -> Any:
+        ids, count = as_value(value_of(x)), len(self.weight)
+        ids = ids.astype(np.int64) if ids.dtype.kind in "biu" else as_float(ids)
+        # A trace goes on past a failed check, so what it looks up must be a row all the same.
+        rows = np.where((ids >= 0) & (ids < count), ids, 0).astype(np.int64)
+        if not assertion(np.all(rows == ids)):
+            raise ValueError(
+                f"{self.describe()} takes whole numbers from 0 to {count - 1} as ids, but it was "
+                f"given {ids[rows != ids][0]}. Number the categories from 0, give missing ones an "
+                "id of their own, and make the layer's count larger than every id."
+            )
+        return self.weight[rows]
+
+    def describe(self) -> str:
+        return "Embedding({} -> {})".format(*self.weight.shape)
+
+    def config(self) -> dict[str, Any]:
+        return {"sizes": self.weight.shape, "weight": self.weight}
+
+    @classmethod
+    def from_config(cls, saved: SavedConfig) -> Self:
+        layer = cls(1, 1)
+        layer.weight = saved.tensor("weight", saved.sizes(2))
         return layer
 
 
@@ -213,13 +253,19 @@ class MLP(Sequential):
         super().__init__(*layers, dense[-1])
 
 
-def _size(size: Any) -> int:
+def checked_size(size: Any) -> int:
     if not isinstance(size, int | np.integer) or size < 1:
         raise ValueError(f"A layer's size must be a whole number, at least 1, not {size!r}.")
     return int(size)
 
 
-def _weight(values: Any, dtype: DTypeLike) -> Tensor:
+def checked_eps(eps: float) -> float:
+    if not eps > 0:
+        raise ValueError(f"eps must be positive, not {eps}.")
+    return float(eps)
+
+
+def new_weight(values: Any, dtype: DTypeLike) -> Tensor:
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"Weights are float32 or float64, not {np.dtype(dtype)}.")
     return Tensor(values, requires_grad=True, dtype=dtype)
@@ -242,7 +288,7 @@ def function_name(function: Any) -> str:
     return str(getattr(function, "__name__", getattr(function, "name", type(function).__name__)))
 
 
-def _input_for(weight: Tensor, x: Any, layer: Module) -> Value:
+def input_for(weight: Tensor, x: Any, layer: Module) -> Value:
     """`x` checked against the layer's width. Data takes the weights' dtype; a Tensor is kept."""
     held = weight.value
     given = x.value if isinstance(x, Tensor) else None
