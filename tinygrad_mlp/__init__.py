@@ -24,6 +24,7 @@ from tinygrad_mlp.train.compile_step import compile_step
 from tinygrad_mlp.train.fit import fit
 from tinygrad_mlp.train.history import History
 from tinygrad_mlp.train.loop import DivergenceError
+from tinygrad_mlp.train.minimize import minimize
 
 if TYPE_CHECKING:
     from tinygrad_mlp.check import Finding, Report, gradcheck, verify, verify_update
@@ -42,7 +43,7 @@ __all__ = [
     "softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber",
     "Optimizer", "SGD", "Adam", "AdamW", "StepDecay", "CosineDecay",
     # Training
-    "fit", "compile_step", "History", "save", "load", "datasets",
+    "fit", "minimize", "compile_step", "History", "save", "load", "datasets",
     # Checking and learning
     "gradcheck", "verify", "verify_update", "Report", "Finding",
     "explain", "derive", "detect_anomaly",

@@ -2,7 +2,13 @@
 
 from importlib.util import find_spec
 
-_EXTRA_OF = {"llvmlite": "fast", "matplotlib": "plot", "sklearn": "sklearn", "hypothesis": "test"}
+_EXTRA_OF = {
+    "llvmlite": "fast",
+    "matplotlib": "plot",
+    "scipy": "scipy",
+    "sklearn": "sklearn",
+    "hypothesis": "test",
+}
 
 
 def installed(module: str) -> bool:

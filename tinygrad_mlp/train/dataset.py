@@ -99,7 +99,7 @@ def split(rows: Rows, fraction: float, seed: int, has_classes: bool) -> tuple[Ro
             f"validation_fraction must be between 0 and 1, and needs two rows or more; got "
             f"{fraction} and {count} rows."
         )
-    held_out = min(max(round(fraction * count), 1), count - 1)
+    held_out = held_out_count(count, fraction)
     rng = np.random.default_rng([seed, 1])
     order = rng.permutation(count)
     # One row from each equal stretch of the rows sorted by target is spread like the targets.
@@ -120,6 +120,10 @@ def split(rows: Rows, fraction: float, seed: int, has_classes: bool) -> tuple[Ro
             "validation_data in place of validation_fraction."
         )
     return replace(rows, chosen=rows.chosen[~is_held]), replace(rows, chosen=rows.chosen[is_held])
+
+
+def held_out_count(rows: int, fraction: float) -> int:
+    return min(max(round(fraction * rows), 1), rows - 1)
 
 
 def _first_of_each_class(targets: Array, order: Array) -> Array:
