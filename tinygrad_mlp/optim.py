@@ -187,6 +187,7 @@ class Adam(Optimizer):
     """
 
     decouples_decay = False
+    corrects_eps = True  # whether eps is added after the bias correction, as in PyTorch
 
     def __init__(
         self,
@@ -227,7 +228,8 @@ class Adam(Optimizer):
         correction = betas * state[_BIAS_CORRECTION].value + (1 - betas)
         yield state[_BIAS_CORRECTION], correction
         root = np.sqrt(correction[1])
-        sizes, floors = rate * root / np.where(stepping, correction[0], 1), float(self.eps) * root
+        sizes = rate * root / np.where(stepping, correction[0], 1)
+        floors = float(self.eps) * (root if self.corrects_eps else np.ones(root.shape))
 
         for k, grad in grads.items():
             weight = self.params[k].value

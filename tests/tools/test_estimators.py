@@ -154,7 +154,7 @@ def test_each_loss_finds_its_own_centre(loss, expected):
 
 def test_without_scaling_the_loss_is_in_the_units_of_the_targets():
     regressor = MLPRegressor(scale_targets=False).partial_fit(X, 100 * NUMBERS)
-    expected = np.mean((regressor.predict(X) - 100 * NUMBERS) ** 2)
+    expected = np.mean((regressor.predict(X) - 100 * NUMBERS) ** 2) / 2
     assert regressor.partial_fit(X, 100 * NUMBERS).loss_ == pytest.approx(expected)
 
 
@@ -194,7 +194,9 @@ def test_only_an_unfinished_fit_warns(recwarn):
     [
         ({}, lambda c: c.partial_fit(X[:2], ["setosa", "rose"]), r"\['rose'\], which are not"),
         ({}, lambda c: c.partial_fit(X, NAMES, SPECIES[:2]), "must stay"),
-        ({}, lambda c: c.fit(X[:, :2], ["a"] * 150), "1 class"),
+        ({}, lambda c: c.fit(X[:, :2], X[:, 0]), "Unknown label type"),
+        ({"solver": "newton"}, lambda c: c.fit(X, NUMBERS), "'solver' parameter"),
+        ({"alpha": np.nan}, lambda c: c.fit(X, NUMBERS), "'alpha' parameter"),
         ({}, lambda c: c.fit(X, NUMBERS, -np.ones(150)), "Negative"),
         ({"hidden_layer_sizes": (5, 0)}, lambda c: c.fit(X, NUMBERS), "at least 1"),
         ({"dropout": 1}, lambda c: c.fit(X, NUMBERS), "'dropout' parameter"),
@@ -228,7 +230,9 @@ def interrupted_at(step):
 @pytest.mark.parametrize("earlier_fits", [0, 1])
 def test_ctrl_c_keeps_the_fit_so_far(earlier_fits):
     def regressor():
-        made = MLPRegressor(warm_start=True, max_iter=10, batch_size=75, random_state=0)
+        made = MLPRegressor(
+            loss=tg.mse, warm_start=True, max_iter=10, batch_size=75, random_state=0
+        )
         return made.fit(X, TARGETS) if earlier_fits else made
 
     stopped = regressor().set_params(loss=interrupted_at(6))

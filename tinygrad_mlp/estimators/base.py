@@ -1,98 +1,42 @@
-"""What the classifier and the regressor share: their settings, and the way from those to `fit`."""
+"""What the classifier and the regressor share: checking the data, and the fitted attributes."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.estimators.settings import Settings
+from tinygrad_mlp.estimators.solvers import Problem, Solver
 from tinygrad_mlp.nn.data import require_aligned, require_exact
 from tinygrad_mlp.nn.layers import MLP, Activation, Dense, Sequential
-from tinygrad_mlp.ops.activations import ACTIVATIONS
-from tinygrad_mlp.optim import AdamW
-from tinygrad_mlp.train.fit import fit
-from tinygrad_mlp.train.history import History
 from tinygrad_mlp.train.loop import DivergenceError
-from tinygrad_mlp.train.step import BACKENDS, Loss
-
-_COUNT = Interval(Integral, 1, None, closed="left")
-_NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
-CONSTRAINTS: dict[str, Any] = {
-    "hidden_layer_sizes": ["array-like", _COUNT],
-    "activation": [StrOptions({*ACTIVATIONS, "identity", "logistic"}), callable],
-    "dropout": [Interval(Real, 0, 1, closed="left")],
-    "weight_decay": [_NOT_NEGATIVE],
-    "learning_rate_init": [Interval(Real, 0, None, closed="neither")],
-    "batch_size": [StrOptions({"auto"}), _COUNT, None],
-    "max_iter": [_COUNT],
-    "tol": [_NOT_NEGATIVE],
-    "n_iter_no_change": [_COUNT],
-    "early_stopping": ["boolean"],
-    "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
-    "shuffle": ["boolean"],
-    "random_state": ["random_state"],
-    "warm_start": ["boolean"],
-    "verbose": ["verbose"],
-    "backend": [StrOptions(set(BACKENDS))],
-}
 
 
-class Problem(NamedTuple):
-    """What a subclass makes of `y`: the arguments of `fit` that depend on the kind of target."""
+class BaseMLP(Settings, BaseEstimator):  # type: ignore[misc]
+    """A subclass supplies `_problem`, and reads its predictions off `_outputs`.
 
-    targets: Array
-    outputs: int
-    loss: Loss
-    metric: str
-    class_weight: Array | str | None = None
+    The network that is trained has outputs that suit training. `model_` shares its hidden layers,
+    and has a last layer of its own that gives `outputs * _spread + _centre`.
+    """
 
-
-# scikit-learn wants an __init__ that only stores its arguments, which is what a dataclass writes.
-@dataclass(repr=False, eq=False)
-class BaseMLP(BaseEstimator):  # type: ignore[misc]
-    """A subclass supplies `_problem`, and reads its predictions off `_outputs`."""
-
-    hidden_layer_sizes: int | Sequence[int] = (100,)
-    activation: Activation = "relu"
-    _: KW_ONLY
-    dropout: float = 0.0
-    weight_decay: float = 0.1
-    learning_rate_init: float = 0.005
-    batch_size: int | str | None = "auto"
-    max_iter: int = 200
-    tol: float = 1e-3
-    n_iter_no_change: int = 10
-    early_stopping: bool = False
-    validation_fraction: float = 0.1
-    shuffle: bool = True
-    random_state: int | np.random.RandomState | None = None
-    warm_start: bool = False
-    verbose: bool = False
-    backend: str = "auto"
+    _centre: Array
+    _spread: Array
+    out_activation_: str
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
-        """Train until the loss stops improving, or for `max_iter` epochs."""
-        if not self._learn(X, y, sample_weight, is_partial=False):
-            warnings.warn("Training interrupted by user. The fit so far is kept.", stacklevel=2)
-        elif not self.history_.stopped_early:
-            warnings.warn(
-                f"Training reached max_iter={self.max_iter} before the loss settled. Raise "
-                "max_iter or, if the model is overfitting, set early_stopping=True.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        """Train until the loss stops improving, or for `max_iter` iterations."""
+        if warning := self._learn(X, y, sample_weight, is_partial=False):
+            warnings.warn(warning, stacklevel=2)
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:  # noqa: N803
@@ -103,25 +47,34 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
 
     @property
     def coefs_(self) -> list[Array]:
-        """A copy of each layer's weights, shaped (inputs, outputs)."""
-        return [layer.weight.numpy() for layer in self._dense_layers()]
+        """Each layer's weights, shaped (inputs, outputs). Changing them changes the network."""
+        return _LiveArrays(self._dense_layers(), "weight", self.n_outputs_)
+
+    @coefs_.setter
+    def coefs_(self, arrays: Sequence[Array]) -> None:
+        self.coefs_[:] = arrays
 
     @property
     def intercepts_(self) -> list[Array]:
-        """A copy of each layer's biases."""
-        return [layer.bias.numpy() for layer in self._dense_layers()]
+        """Each layer's biases."""
+        return _LiveArrays(self._dense_layers(), "bias", self.n_outputs_)
+
+    @intercepts_.setter
+    def intercepts_(self, arrays: Sequence[Array]) -> None:
+        self.intercepts_[:] = arrays
 
     def _dense_layers(self) -> list[Any]:
         check_is_fitted(self)
         return [layer for layer in self.model_ if isinstance(layer, Dense)]
 
+    def _has_partial_fit(self) -> bool:
+        if self.solver == "lbfgs":
+            raise AttributeError('partial_fit needs solver="adam" or "sgd".')
+        return True
+
     def _problem(self, y: Array, weights: Array | None, is_new: bool, **options: Any) -> Problem:
         """Encode `y`. First learn how: the classes, or the targets' scale."""
         raise NotImplementedError
-
-    def _predictor(self, network: MLP) -> Sequential:
-        """The model to predict with, given the one that was trained."""
-        return network
 
     def _outputs(self, x: Any) -> Array:
         check_is_fitted(self)
@@ -129,9 +82,11 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         require_exact(x, self._dtype, "X")
         return self.model_.predict_raw(table)
 
-    def _learn(self, x: Any, y: Any, weights: Any, is_partial: bool, **options: Any) -> bool:
-        """Train, and return whether that ran its course."""
-        self._validate_params()
+    def _learn(
+        self, x: Any, y: Any, weights: Any, is_partial: bool, **options: Any
+    ) -> Warning | None:
+        """Train, and return what there is to warn of."""
+        self._check_settings()
         require_aligned(X=x, y=y, sample_weight=weights)
         is_new = not (hasattr(self, "model_") and (is_partial or self.warm_start))
         with self._all_or_nothing():
@@ -142,13 +97,13 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
                 self._resume()
             require_exact(x, self._dtype, "X")
             y = y.toarray() if hasattr(y, "toarray") else y
-            if weights is not None:
-                weights = _check_sample_weight(weights, table, ensure_non_negative=True)
+            weights = None if weights is None else _checked_weights(weights, len(y))
             problem = self._problem(y, weights, is_new, **options)
             if is_new:
-                self._start(table.shape[1], problem.outputs, self._dtype)
-            self._carry_weights_over(problem, weights, is_partial)
-            return self._train(table, problem, weights, is_partial)
+                self._start(table.shape[1], problem.outputs)
+            warning = self._train(table, problem, weights, is_partial)
+            self._publish(problem)
+            return warning
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -169,14 +124,14 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         activation = "sigmoid" if self.activation == "logistic" else self.activation
         return np.ravel(self.hidden_layer_sizes).tolist(), activation, self.dropout
 
-    def _start(self, inputs: int, outputs: int, dtype: DTypeLike) -> None:
+    def _start(self, inputs: int, outputs: int) -> None:
         hidden, activation, dropout = self._built_as = self._architecture()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        self._network = _new_network([inputs, *hidden, outputs], activation, dropout, seed, dtype)
-        self._optimizer = AdamW(self._network.parameters())
-        self._optimizer.shuffle_seed = seed
-        self._mean_weight = 1.0
+        network = _new_network([inputs, *hidden, outputs], activation, dropout, seed, self._dtype)
+        self._solver = Solver(network.eval(), seed)
+        self.n_layers_, self.n_outputs_ = len(hidden) + 2, outputs
         self.loss_curve_: list[float] = []
+        self.validation_scores_: list[float] | None = None
 
     def _resume(self) -> None:
         if self._architecture() != self._built_as:
@@ -184,62 +139,96 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
                 "hidden_layer_sizes, activation and dropout cannot change while training "
                 "continues. To start afresh, call fit with warm_start=False."
             )
-        # Train a copy: if that fails, the original is still there.
-        self._network, self._optimizer = deepcopy((self._network, self._optimizer))
+        self._solver = deepcopy(self._solver)  # if training fails, the original is still there
+        now, as_left = self.model_[-1].state_dict(), self._last_layer().state_dict()
+        if not all(np.array_equal(now[name], as_left[name]) for name in now):  # set by the user
+            own, trained = slice(-self.n_outputs_, None), self._solver.network[-1]
+            spread = np.where(self._spread > 0, self._spread, 1)
+            trained.weight.data = (now["weight"] / spread)[:, own]
+            trained.bias.data = ((now["bias"] - self._centre) / spread)[own]
 
-    def _carry_weights_over(self, problem: Problem, weights: Any, is_partial: bool) -> None:
-        """Make these rows count against those of earlier calls as their weights say.
-
-        `fit` divides the gradients by the mean weight, so Adam's memory must be in that unit too.
-        """
-        weights = 1.0 if weights is None else weights
-        if isinstance(problem.class_weight, np.ndarray):
-            weights = weights * problem.class_weight[problem.targets]
-        earlier, self._mean_weight = self._mean_weight, float(np.mean(weights))
-        if is_partial and self._mean_weight not in (0, earlier):
-            self._optimizer.scale_past_gradients(earlier / self._mean_weight)
-
-    def _train(self, x: Array, problem: Problem, weights: Any, is_partial: bool) -> bool:
-        self._optimizer.lr = self.learning_rate_init
-        self._optimizer.weight_decay = float(self.weight_decay)
-        validates, is_finished = self.early_stopping and not is_partial, True
-        self.history_ = History()
+    def _train(self, x: Any, problem: Problem, weights: Any, is_partial: bool) -> Warning | None:
         try:
-            fit(
-                self._network,
-                x,
-                problem.targets,
-                problem.loss,
-                self._optimizer,
-                epochs=1 if is_partial else self.max_iter,
-                batch_size=200 if isinstance(self.batch_size, str) else self.batch_size,
-                shuffle=self.shuffle,
-                backend=self.backend,
-                progress=bool(self.verbose),
-                validation_fraction=self.validation_fraction if validates else None,
-                metrics=[problem.metric] if validates else [],
-                patience=None if is_partial else self.n_iter_no_change,
-                min_delta=self.tol,
-                class_weight=problem.class_weight,
-                sample_weight=weights,
-                callback=self._after_epoch,
-            )
+            if self._solver.train(self, x, problem, weights, is_partial):
+                return None
         except KeyboardInterrupt:
             if is_partial:  # it is the user's own loop that should stop
                 raise
-            is_finished = False
-        self.model_: Sequential = self._predictor(self._network.eval()).eval()
-        self.loss_curve_ = self.loss_curve_ + self.history_.loss  # the caller may hold the old one
-        self.loss_ = self.loss_curve_[-1] if self.loss_curve_ else np.nan
-        self.n_iter_ = len(self.history_.loss)
-        self.validation_scores_ = self.history_.curves.get(f"val_{problem.metric}")
-        return is_finished
+            return UserWarning("Training interrupted by user. The fit so far is kept.")
+        except DivergenceError as error:
+            if not error.history.val_loss:
+                raise
+            for curve in error.history.curves.values():
+                curve.append(np.nan)
+            return ConvergenceWarning(  # type: ignore[no-any-return]
+                "Training diverged, and the epoch that validated best is kept. Scale the inputs, "
+                "or lower learning_rate_init."
+            )
+        advice = " or max_fun" if self.solver == "lbfgs" else "; if it overfits, use early_stopping"
+        return ConvergenceWarning(  # type: ignore[no-any-return]
+            f"Training ended before the loss settled, with max_iter={self.max_iter}. Scale the "
+            f"inputs, or raise max_iter{advice}."
+        )
 
-    def _after_epoch(self, history: History) -> None:
-        self.history_ = history
-        if history.best_epoch == self.max_iter - 1:
-            # Still improving at the end: keep the very last step, which a warm start builds on.
-            self._network, self._optimizer = deepcopy((self._network, self._optimizer))
+    def _publish(self, problem: Problem) -> None:
+        """Set the fitted attributes. The lists are new ones, since the caller may hold the old."""
+        solver = self._solver
+        self.model_: Sequential = Sequential(*solver.network.layers[:-1], self._last_layer()).eval()
+        self.history_, self.t_ = solver.history, solver.rows_seen
+        self.n_iter_ = len(solver.history.loss)
+        self.loss_curve_ = self.loss_curve_ + solver.history.loss
+        self.loss_ = self.loss_curve_[-1] if self.loss_curve_ else np.nan
+        if scores := solver.history.curves.get(f"val_{next(iter(problem.metric))}"):
+            self.validation_scores_ = (self.validation_scores_ or []) + scores
+        validated = self.validation_scores_
+        self.best_validation_score_ = max(validated) if validated else None
+        self.best_loss_ = None if validated else min(self.loss_curve_, default=np.inf)
+
+    def _last_layer(self) -> Dense:
+        trained = self._solver.network[-1]
+        weight, bias = trained.weight.numpy() * self._spread, trained.bias.numpy() * self._spread
+        activation = np.exp if self.out_activation_ == "exp" else None
+        dtype = np.float64 if self._centre.any() else self._dtype  # a centre may need the digits
+        layer = Dense(len(weight), len(bias), activation, dtype=dtype)
+        layer.load_state_dict({"weight": weight, "bias": bias + self._centre})
+        return layer
+
+
+class _LiveArrays(list[Array]):
+    """The layers' own weights or biases: writing into one, or replacing it, reaches the layer."""
+
+    def __init__(self, layers: list[Dense], name: str, outputs: int) -> None:
+        self._tensors = [getattr(layer, name) for layer in layers]
+        self._outputs = outputs  # of two classes' columns, the first is zero, and is left out
+        super().__init__(self._arrays())
+
+    def _arrays(self) -> list[Array]:
+        *hidden, last = [tensor.data for tensor in self._tensors]
+        return [*hidden, last[..., -self._outputs :]]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        new = self._arrays()
+        needed = [array.shape for array in new]
+        new[key] = value
+        if (given := [np.shape(array) for array in new]) != needed:
+            raise ValueError(f"The network needs arrays of shapes {needed}, not {given}.")
+        new[-1] = np.concatenate([self._tensors[-1].data[..., : -self._outputs], new[-1]], axis=-1)
+        for tensor, array in zip(self._tensors, new, strict=True):
+            tensor.data = array
+        super().__setitem__(slice(None), self._arrays())
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)  # a copy is a plain list, cut loose from the network
+
+
+def _checked_weights(weights: Any, rows: int) -> Array:
+    if isinstance(weights, int | float | np.number):
+        weights = np.full(rows, weights)
+    array: Array = check_array(weights, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if array.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape {(rows,)}, not {array.shape}.")
+    check_non_negative(array, "sample_weight")
+    return array
 
 
 def _new_network(
@@ -253,4 +242,4 @@ def _new_network(
         if isinstance(layer, Dense) and layer.bias is not None:
             limit = abs(layer.weight.numpy()).max()
             layer.bias.data = rng.uniform(-limit, limit, layer.bias.shape)
-    return network.eval()  # `fit` turns dropout on for as long as it trains
+    return network

@@ -6,12 +6,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
-from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
-from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.estimators.base import CONSTRAINTS, BaseMLP, Problem
-from tinygrad_mlp.nn.losses import class_weights, sigmoid_cross_entropy, softmax_cross_entropy
+from tinygrad_mlp.engine.dispatch import Array, Value
+from tinygrad_mlp.estimators.base import BaseMLP
+from tinygrad_mlp.estimators.objectives import multilabel_log_loss, subset_accuracy
+from tinygrad_mlp.estimators.settings import FUNCTION, Rule, one_of
+from tinygrad_mlp.estimators.solvers import Problem
+from tinygrad_mlp.nn.losses import class_weights, softmax_cross_entropy
 from tinygrad_mlp.ops.activations import sigmoid, softplus
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
 from tinygrad_mlp.train.step import Loss
@@ -19,7 +22,7 @@ from tinygrad_mlp.train.step import Loss
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
-    """A multi-layer perceptron that predicts labels, trained with AdamW. Scale its inputs.
+    """A multi-layer perceptron that predicts labels. Scale its inputs.
 
     `y` is one label per row, of any type, or a table of 0 and 1 with a column per label.
 
@@ -27,8 +30,13 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     activation: the name of one of the library's, "identity", "logistic", or a function.
     loss: "log_loss", or a function of the logits and the labels' positions in `classes_`.
     class_weight: "balanced", or a dict from label to weight.
+    solver: "adam", "sgd", or "lbfgs", which takes all the rows at once and uses no dropout.
+    alpha: the strength of an L2 penalty on the weights, as in scikit-learn's MLP.
     dropout: the share of the hidden units that each step silences.
-    weight_decay, learning_rate_init: AdamW's `weight_decay` and `lr`.
+    learning_rate_init: the learning rate of "adam" and "sgd".
+    weight_decay, beta_1, beta_2, epsilon: for "adam", which is AdamW.
+    learning_rate, power_t, momentum, nesterovs_momentum: for "sgd", as in scikit-learn's MLP.
+    max_fun: for "lbfgs", the most evaluations of the loss. Its `tol` is for the gradient.
     batch_size: rows per step: 200 for "auto", and all for None.
     max_iter, tol, n_iter_no_change: training ends after `max_iter` epochs, or once the loss has
         failed to improve by `tol` in `n_iter_no_change` epochs running. The best epoch is kept.
@@ -37,8 +45,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     warm_start: whether `fit` continues from the last fit.
     verbose, backend: whether to show a progress bar; the back end, as in `tg.fit`.
 
-    Fitting sets `classes_`, `model_` (a tg.Module), `history_` (the last call's History),
-    `loss_curve_`, `loss_`, `n_iter_`, `validation_scores_`, `coefs_` and `intercepts_`.
+    Fitting sets the attributes that scikit-learn's MLP has, and also `model_` (a tg.Module) and
+    `history_` (the last call's History).
 
     >>> from tinygrad_mlp.estimators import MLPClassifier
     >>> x, y = tg.datasets.xor()
@@ -49,13 +57,14 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     loss: str | Loss = "log_loss"
     class_weight: str | dict[Any, float] | None = None
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = CONSTRAINTS | {
-        "loss": [StrOptions({"log_loss"}), callable],
-        "class_weight": [StrOptions({"balanced"}), dict, None],
+    _rules: ClassVar[dict[str, Rule]] = BaseMLP._rules | {
+        "loss": one_of(["log_loss"]) | FUNCTION,
+        "class_weight": one_of(["balanced", None]) | Rule(lambda v: isinstance(v, dict), "a dict"),
     }
 
     score = BaseMLP.score  # in place of the mixin's
 
+    @available_if(BaseMLP._has_partial_fit)  # type: ignore[untyped-decorator]
     def partial_fit(
         self,
         X: Any,  # noqa: N803
@@ -76,17 +85,17 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:  # noqa: N803
         """The most likely label for each row or, if there are several per row, 0 or 1 for each."""
-        logits = self._outputs(X)
+        logits = self._outputs(X)[:, : len(self.classes_)]
         return (logits > 0).astype(int) if self._is_multilabel else self.classes_[logits.argmax(1)]
 
     def predict_proba(self, X: Any) -> Array:  # noqa: N803
         """The probability of each of `classes_`, for each row."""
-        logits = self._outputs(X)
+        logits = self._outputs(X)[:, : len(self.classes_)]
         return np.asarray(sigmoid(logits) if self._is_multilabel else softmax(logits))
 
     def predict_log_proba(self, X: Any) -> Array:  # noqa: N803
         """The logarithm of `predict_proba`, finite even where that rounds to zero."""
-        logits = self._outputs(X)
+        logits = self._outputs(X)[:, : len(self.classes_)]
         return np.asarray(-softplus(-logits) if self._is_multilabel else log_softmax(logits))
 
     def __sklearn_tags__(self) -> Any:
@@ -99,17 +108,25 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         is_multilabel = type_of_target(y) == "multilabel-indicator"
         y = y if is_multilabel else column_or_1d(y, warn=True)
         self._settle_classes(y, options.get("classes"), is_multilabel, is_new)
+        count = len(self.classes_)
+        self._centre, self._spread = np.zeros(1), np.ones(1)
+        self.out_activation_ = "logistic" if is_multilabel or count <= 2 else "softmax"
         if is_multilabel:
             if self.class_weight is not None:
                 raise ValueError("class_weight needs one label per row. Use sample_weight.")
             if unknown := sorted(set(np.unique(y).tolist()) - {0, 1}):
                 raise ValueError(f"A y of several columns must hold 0 and 1, not {unknown}.")
-            loss = self.loss if callable(self.loss) else sigmoid_cross_entropy
-            return Problem(y > 0, len(self.classes_), loss, "binary_accuracy")
+            loss = self.loss if callable(self.loss) else multilabel_log_loss
+            return Problem(y > 0, count, loss, {"accuracy": subset_accuracy})
 
         positions = np.searchsorted(self.classes_, y)
         loss = self.loss if callable(self.loss) else softmax_cross_entropy
-        return Problem(positions, len(self.classes_), loss, "accuracy", self._weights_of_classes())
+        metric = {"accuracy": "accuracy"}
+        problem = Problem(positions, count, loss, metric, self._weights_of_classes())
+        if count > 2:
+            return problem
+        self._spread = _as_two_logits(self._spread)
+        return problem._replace(outputs=1, head=(_as_two_logits,))
 
     def _weights_of_classes(self) -> Array | str | None:
         if not isinstance(self.class_weight, dict):
@@ -118,7 +135,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         # A spare label is a slip, unless no class lacks a weight: a fold may miss a rare class.
         if (spare := given.keys() - set(known)) and set(known) - given.keys():
             raise ValueError(f"class_weight names {list(spare)}, but the classes are {known}.")
-        return np.asarray(class_weights([given.get(label, 1) for label in known], len(known)))
+        weights = [given.get(label, 1) for label in known] + [1] * (len(known) == 1)
+        return np.asarray(class_weights(weights, len(weights)))
 
     def _settle_classes(self, y: Array, declared: Any, is_multilabel: bool, is_new: bool) -> None:
         """Fix the classes on the first call, and hold every later call to them."""
@@ -128,8 +146,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             self.classes_: Array = present if declared is None else declared
             self._is_multilabel = is_multilabel
         known = self.classes_.tolist()
-        if len(known) < 2:
-            raise ValueError(f"A classifier needs two classes or more, but got 1 class: {known}.")
         if declared is not None and declared.tolist() != known:
             raise ValueError(f"classes is {declared.tolist()}, but must stay {known}.")
         if is_multilabel != self._is_multilabel or (is_multilabel and present.tolist() != known):
@@ -140,3 +156,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
                 f"y has the labels {unknown}, which are not among the classes {known}. "
                 "Name every class in the first partial_fit, or start afresh with fit."
             )
+
+
+def _as_two_logits(log_odds: Value) -> Value:
+    """Two classes need one output, as in scikit-learn: the first class's logit is always zero."""
+    return log_odds * np.arange(2, dtype=log_odds.dtype)

@@ -8,27 +8,39 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.metaestimators import available_if
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.estimators.base import CONSTRAINTS, BaseMLP, Problem
+from tinygrad_mlp.estimators.base import BaseMLP
+from tinygrad_mlp.estimators.objectives import (
+    half_poisson_deviance,
+    half_squared_error,
+    r2_of_log_rates,
+)
+from tinygrad_mlp.estimators.settings import FLAG, FUNCTION, Rule, one_of
+from tinygrad_mlp.estimators.solvers import Problem
 from tinygrad_mlp.nn.data import require_exact
-from tinygrad_mlp.nn.layers import MLP, Dense, Sequential
-from tinygrad_mlp.nn.losses import huber, mae, mse
+from tinygrad_mlp.nn.losses import huber, mae
 from tinygrad_mlp.train.step import Loss
 
-_LOSSES: dict[str, Loss] = {"squared_error": mse, "absolute_error": mae, "huber": huber}
+_LOSSES: dict[str, Loss] = {
+    "squared_error": half_squared_error,
+    "poisson": half_poisson_deviance,
+    "absolute_error": mae,
+    "huber": huber,
+}
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[misc]
     """A multi-layer perceptron that predicts one number per row, or several. Scale its inputs.
 
-    loss: "squared_error", "absolute_error", "huber", or a function of the outputs and the
-        targets, both with a column per target.
+    loss: "squared_error" (halved, as in scikit-learn), "poisson", "absolute_error", "huber", or a
+        function of the outputs and the targets, both with a column per target.
     scale_targets: whether to train on targets of mean 0 and variance 1, so that one learning
         rate suits any units. The loss, `tol` and the curves are then on that scale, while
-        `predict`, `model_` and `coefs_` are always in the units of `y`.
+        `predict`, `model_` and `coefs_` are always in the units of `y`. Counts, for "poisson",
+        have no units and are not scaled.
 
     The other parameters, and the fitted attributes, are those of `MLPClassifier`.
 
@@ -43,13 +55,14 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[m
     loss: str | Loss = "squared_error"
     scale_targets: bool = True
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = CONSTRAINTS | {
-        "loss": [StrOptions(set(_LOSSES)), callable],
-        "scale_targets": ["boolean"],
+    _rules: ClassVar[dict[str, Rule]] = BaseMLP._rules | {
+        "loss": one_of(_LOSSES) | FUNCTION,
+        "scale_targets": FLAG,
     }
 
     score = BaseMLP.score  # in place of the mixin's
 
+    @available_if(BaseMLP._has_partial_fit)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # noqa: N803
         """Train for one epoch on these rows."""
         self._learn(X, y, sample_weight, is_partial=True)
@@ -62,21 +75,32 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[m
 
     def _problem(self, y: Array, weights: Array | None, is_new: bool, **options: Any) -> Problem:
         targets = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
-        require_exact(y, np.float64 if self.scale_targets else self._dtype, "y")
-        columns = targets.shape[1]
+        columns, is_poisson = targets.shape[1], self.loss == "poisson"
+        is_scaled = self.scale_targets and not is_poisson
+        require_exact(y, np.float64 if is_scaled else self._dtype, "y")
+        if is_poisson and targets.min() < 0:
+            raise ValueError(f'loss="poisson" needs a y of 0 or more, but it has {targets.min()}.')
         if is_new:
-            self._scaler: Any = StandardScaler() if self.scale_targets else None
+            self.out_activation_ = "exp" if is_poisson else "identity"
+            self._scaler: Any = StandardScaler() if is_scaled else None
             self._centre, self._spread = np.zeros(columns), np.ones(columns)
         elif columns != len(self._centre):
             raise ValueError(
                 f"y has {columns} columns, but training began with {len(self._centre)}. "
                 "To start afresh, call fit with warm_start=False."
             )
+        elif is_poisson != (self.out_activation_ == "exp"):
+            raise ValueError(
+                'The loss cannot change to or from "poisson" while training continues. To start '
+                "afresh, call fit with warm_start=False."
+            )
         if self._scaler is not None:
             self._follow_scale(targets, weights, is_new)
         scaled = (targets - self._centre) / np.where(self._spread > 0, self._spread, 1)
         loss = self.loss if callable(self.loss) else _LOSSES[self.loss]
-        return Problem(scaled, columns, loss, "r2")
+        metric = {"r2": r2_of_log_rates if is_poisson else "r2"}
+        scale = columns if loss in (half_squared_error, half_poisson_deviance) else 1
+        return Problem(scaled, columns, loss, metric, gradient_scale=scale)
 
     def _follow_scale(self, targets: Array, weights: Array | None, is_new: bool) -> None:
         """Standardize by all the targets so far, and adjust the last layer to predict as before."""
@@ -86,15 +110,7 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, BaseMLP):  # type: ignore[m
             shift = self._centre - centre
             if np.all(abs(shift) + abs(self._spread - spread) <= 1e-6 * spread):  # the same data
                 return
-            last, divisor = self._network[-1], np.where(spread > 0, spread, 1)
+            last, divisor = self._solver.network[-1], np.where(spread > 0, spread, 1)
             last.weight.data = last.weight.numpy() * self._spread / divisor
             last.bias.data = (last.bias.numpy() * self._spread + shift) / divisor
         self._centre, self._spread = centre, spread
-
-    def _predictor(self, network: MLP) -> Sequential:
-        """The network with the scaling undone by its last layer, so that it can be saved alone."""
-        *hidden, last = network
-        unscaled = Dense(*last.weight.shape, dtype=np.float64)  # a large centre needs the digits
-        weight, bias = last.weight.numpy() * self._spread, last.bias.numpy() * self._spread
-        unscaled.load_state_dict({"weight": weight, "bias": bias + self._centre})
-        return Sequential(*hidden, unscaled)

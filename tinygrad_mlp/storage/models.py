@@ -23,6 +23,7 @@ from tinygrad_mlp.storage.file import Arrays, Record, damaged, field, mismatch, 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **ACTIVATIONS,
+    "exp": np.exp,
     "softmax": softmax,
     "log_softmax": log_softmax,
 }
