@@ -1,0 +1,16 @@
+"""Finding a faulty line by mending it: try small edits, and keep what makes every answer right.
+
+search.py       `find_repair`: which edit to try next, and when to believe one
+source.py       the user's functions as text, recompiled in memory
+observation.py  the values that each expression and variable had
+expressions.py  the edits of an expression
+statements.py   the edits of a statement, or of their order
+amounts.py      a fitted number, written in the user's own variables
+derivatives.py  the textbook derivatives, as formulas to try and as numbers to recognize
+kinds.py        what to call the mistake that an edit undoes
+sandbox.py      what edited code is kept from doing
+"""
+
+from tinygrad_mlp.check.repair.search import Answer, Edit, Judge, Repair, find_repair
+
+__all__ = ["Answer", "Edit", "Judge", "Repair", "find_repair"]
