@@ -11,6 +11,8 @@ from native_targets import ARM, AVX512, RUNNABLE
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.executable import Executable, compile_function
 from tinygrad_mlp.compiler.native.assembly import Assembly
+from tinygrad_mlp.compiler.native.ir import module_of
+from tinygrad_mlp.compiler.native.library import RUNTIME
 from tinygrad_mlp.compiler.native.target import parse
 from tinygrad_mlp.compiler.trace import trace
 from tinygrad_mlp.train.step import Step
@@ -24,8 +26,9 @@ GUARD = 0xA5
 
 def run_guarded(fn, arrays, target):
     """Run natively, and check that no byte outside the planned arrays was written."""
-    executable = Executable([trace(fn, arrays)], 0, "native", target)
-    plan, arena = executable.code.plans[0], executable.arena
+    program = trace(fn, arrays)
+    executable = Executable([program], 0, "native", target)
+    (plan,), arena = Assembly([program], 0, target).plans, executable.arena
     guards = np.ones(len(arena), bool)
     for block in plan.reserved:
         guards[block.start : block.stop] = False
@@ -149,6 +152,10 @@ def test_nan_and_infinity_as_numpy_has_them(dtype, backend):
             np.testing.assert_array_equal(result, expected, f"output {k}", strict=True)
 
 
+def ir_of(program, state, target):
+    return module_of([RUNTIME, *Assembly([program], state, target, True).kernels.values()])
+
+
 def everything_built_in(loss, optimizer, activation):
     model = tg.Sequential(
         tg.Dense(5, 9, activation, seed=0), tg.LayerNorm(9), tg.Dropout(0.2), tg.Dense(9, 3, seed=1)
@@ -160,7 +167,7 @@ def everything_built_in(loss, optimizer, activation):
 @pytest.mark.parametrize("target", [ARM, AVX512], ids=lambda target: target.cpu)
 def test_compiles_for_other_processors(target):
     program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")
-    module = parse(Assembly([program], state, target).module.text)
+    module = parse(ir_of(program, state, target))
     assembly = target.machine().emit_assembly(module)
     assert ("fmla" if target is ARM else "zmm") in assembly
 
@@ -168,7 +175,7 @@ def test_compiles_for_other_processors(target):
 @pytest.mark.skipif("+avx512f" not in RUNNABLE[0].features.split(","), reason="needs AVX-512")
 def test_code_for_a_host_with_avx512_uses_its_widest_registers():
     program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")
-    module = parse(Assembly([program], state, RUNNABLE[0]).module.text)
+    module = parse(ir_of(program, state, RUNNABLE[0]))
     assert re.search(r"vfmadd\w+\s.*%zmm", RUNNABLE[0].machine().emit_assembly(module))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tinygrad_mlp.compiler.executable import NativeUnavailableError, compile_function
-from tinygrad_mlp.compiler.native import ir
+from tinygrad_mlp.compiler.native import library
 
 SKIP = 77
 TRY_BOTH_BACK_ENDS = """
@@ -65,7 +65,7 @@ def test_the_error_names_the_cause_and_numpy_still_works(machine):
 def test_ir_that_llvm_rejects_spoils_no_later_compile(monkeypatch):
     x = np.arange(5.0)
     with monkeypatch.context() as patch:
-        patch.setattr(ir, "element_type", lambda dtype: "nonsense")
+        patch.setattr(library, "module_of", lambda kernels: "nonsense")
         with pytest.raises(NativeUnavailableError, match=r'parsing error.*backend="numpy"'):
             compile_function(lambda x: [x * 17], [x], "native")
     np.testing.assert_array_equal(compile_function(lambda x: [x * 17], [x], "native")(x), [x * 17])

@@ -45,19 +45,28 @@ def nothing_compiled_is_kept():
     executable._compile.cache_clear()
 
 
-def shards_of(compiled):
-    return {task.shard for task in compiled.code.plans[0].tasks} - {None}
+@pytest.fixture
+def shards(monkeypatch):
+    """The shards of all that gets compiled."""
+    seen, plan = set(), planning.Planner.plan
+
+    def noting_shards(self, program, *args):
+        seen.update(step.shard for step in program.steps if step.shard is not None)
+        return plan(self, program, *args)
+
+    monkeypatch.setattr(planning.Planner, "plan", noting_shards)
+    return seen
 
 
 @pytest.mark.parametrize("count", [2, 3, 6])
 @pytest.mark.parametrize("name", [*ROWS_APART, *ROWS_TOGETHER])
-def test_shards_give_numpys_result(name, count, monkeypatch):
+def test_shards_give_numpys_result(name, count, shards, monkeypatch):
     monkeypatch.setattr(planning, "_shard_count", lambda *_: count)
     fn, rng = (ROWS_APART | ROWS_TOGETHER)[name], np.random.default_rng(0)
     x, w = rng.normal(size=(13, 6)), rng.normal(size=(6, 6))
     program = trace(lambda w, x: [w, fn(x, w)], [np.ones_like(w), np.ones_like(x)])
     compiled = executable.Executable([program], 1, "native")
-    assert len(shards_of(compiled)) == (count if name in ROWS_APART else 0)
+    assert len(shards) == (count if name in ROWS_APART else 0)
     (place,), run, (result,) = compiled.routines[0]
     for x[-1, 0] in (1.5, np.nan):
         compiled.state[0][...], place[...] = w, x
@@ -103,9 +112,9 @@ def test_the_workers_of_a_round_can_go_in_any_order(sizes, batch, options, count
     run = assembly.Assembly._run
 
     def one_by_one(order):
-        def in_order(self, segment, dealt, plan, shared):
+        def in_order(self, dealt, shared):
             dealt.calls = {order * worker: calls for worker, calls in dealt.calls.items()}
-            run(self, segment, dealt, plan, shared=False)
+            run(self, dealt, shared=False)
 
         executable._compile.cache_clear()
         with pytest.MonkeyPatch.context() as patch:
@@ -127,7 +136,7 @@ def test_sharded_training_is_the_same_on_any_number_of_cores(batch, count, monke
     counts, results, shard = [], [], planning.shard
     monkeypatch.setattr(planning, "shard", lambda *args: counts.append(args[2]) or shard(*args))
     # Off x86, the largest of these products would go to BLAS, and nothing would be sharded.
-    monkeypatch.setattr(planning, "_largest_product", lambda target: 1 << 26)
+    monkeypatch.setattr(planning, "largest_product", lambda target: 1 << 26)
     for cores in (1, 3, 8):
         monkeypatch.setattr(backend, "host", lambda n=cores: RUNNABLE[0]._replace(cores=n))
         executable._compile.cache_clear()
@@ -138,15 +147,14 @@ def test_sharded_training_is_the_same_on_any_number_of_cores(batch, count, monke
 
 
 @pytest.mark.parametrize("row", [0, 63])
-def test_a_bad_label_in_either_shard_changes_nothing(row, monkeypatch):
+def test_a_bad_label_in_either_shard_changes_nothing(row, shards, monkeypatch):
     monkeypatch.setattr(planning, "_shard_count", lambda *_: 2)
     model = tg.MLP([64, 64, 10], seed=0)
     optimizer = tg.Adam(model.parameters())
     step = tg.compile_step(model, tg.softmax_cross_entropy, optimizer, "native")
     x, y = np.ones((64, 64)), np.zeros(64, int)
     step(x, y)
-    (variant,) = step._variants.values()
-    assert shards_of(variant.compiled.executable) == {0, 1}
+    assert shards == {0, 1}
     tensors = [*model.parameters(), *optimizer.state.values()]
     before, y[row] = [tensor.numpy() for tensor in tensors], 10
     with pytest.raises(ValueError, match="Label 10"):
@@ -168,7 +176,7 @@ def test_trials_follow_whichever_way_is_faster_at_the_time(per_call):
 
 
 def test_a_limit_on_the_cores_does_not_decide_which_products_go_to_blas():
-    limits = {planning._largest_product(RUNNABLE[0]._replace(cores=n)) for n in (1, 7, 8)}
+    limits = {planning.largest_product(RUNNABLE[0]._replace(cores=n)) for n in (1, 7, 8)}
     assert len(limits) == 1
 
 
@@ -180,7 +188,7 @@ target._llvm_in_use.acquire()  # as another thread does, until its compile ends
 threading.Timer(0.2, target._llvm_in_use.release).start()
 if os.fork() == 0:
     signal.alarm(20)
-    target.load("define void @nothing() { ret void }", target.host())
+    target.compile_ir("define void @nothing() { ret void }", target.host())
     os._exit(0)
 raise SystemExit(os.wait()[1] != 0)
 """

@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_mlp import extras
 from tinygrad_mlp.compiler.canonical import Canonicalizer
 from tinygrad_mlp.compiler.layout import Arrangement
-from tinygrad_mlp.compiler.memory import Plan, new_arena
+from tinygrad_mlp.compiler.memory import MemoryMap, Plan, new_arena
 from tinygrad_mlp.compiler.numpy_source import Source, narrow_matrices
 from tinygrad_mlp.compiler.program import Program
 from tinygrad_mlp.compiler.tasks import schedule
@@ -65,23 +65,23 @@ class Executable:
 
     def _allocate(self, code: Code) -> None:
         self.code = code
-        plans = self.code.plans
-        self.arena = arena = new_arena(plans[-1].end)
-        self.state = [place.view(arena) for place in plans[0].state]
-        self.updated = [any(flags) for flags in zip(*(plan.updated for plan in plans), strict=True)]
+        memory = code.memory
+        self.arena = arena = new_arena(memory.size)
+        self.state = [place.view(arena) for place in memory.state]
+        self.updated = memory.updated
+        for place, constant in memory.constants:
+            place.view(arena)[...] = constant
         self.routines = []
-        for plan, bind in zip(plans, self.code.binders, strict=True):
-            for var in plan.constants:
-                plan[var].view(arena)[...] = var.constant
-            inputs, outputs = ([p.view(arena) for p in ps] for ps in (plan.inputs, plan.outputs))
-            self.routines.append(Routine(inputs, bind(arena), outputs))
+        for number, ends in enumerate(zip(memory.inputs, memory.outputs, strict=True)):
+            inputs, outputs = ([place.view(arena) for place in places] for places in ends)
+            self.routines.append(Routine(inputs, code.bind(number, arena), outputs))
 
     def all_or_nothing(self, number: int) -> Routine:
         """That routine, made so that Ctrl-C cannot leave the state partly updated."""
-        routine, native = self.routines[number], self.code.native
-        if native is not None and native.is_one_call:  # Python sees signals only between calls
+        routine = self.routines[number]
+        if self.code.native is not None:  # it writes state only after its last return to Python
             return routine
-        state = self.arena[: self.code.plans[0].state_bytes]
+        state = self.arena[: self.code.memory.state_bytes]
         backup = np.empty_like(state)
 
         def run() -> Any:
@@ -96,10 +96,10 @@ class Executable:
 
 
 class Code(NamedTuple):
-    """What compiling gives: for each program a plan, and a way to run it on an arena."""
+    """What compiling gives: where the arrays are, and a way to run each program on an arena."""
 
-    plans: list[Plan]
-    binders: list[Callable[[Array], Callable[[], Any]]]
+    memory: MemoryMap
+    bind: Callable[[int, Array], Callable[[], Any]]
     native: NativeCode | None = None
 
 
@@ -133,10 +133,12 @@ def _compile(request: _Request) -> Code:
         if request.backend == "numpy":
             return _compile_for_numpy(programs, request.state)
         with _explaining_native_failures():
-            from tinygrad_mlp.compiler.native.backend import NativeCode
+            from tinygrad_mlp.compiler.native.backend import compile_natively
 
-            native = NativeCode(programs, request.state, request.target, request.in_bursts)
-        return Code(native.plans, native.binders, native)
+            native = compile_natively(
+                programs, request.structure, request.state, request.target, request.in_bursts
+            )
+        return Code(native.memory, native.bind, native)
 
 
 @contextmanager
@@ -168,19 +170,18 @@ def _explaining_native_failures() -> Iterator[None]:
 
 
 def _compile_for_numpy(programs: list[Program], state: int) -> Code:
-    code = Code([], [])
+    plans: list[Plan] = []
+    sources = []
     for traced in programs:
         program = Canonicalizer().run(traced)
         by_columns = narrow_matrices(program, program.inputs[state:])
         layouts = Arrangement(program, by_columns, in_vectors=lambda step: False)
-        tasks = schedule(layouts, fuses=lambda step: False)
-        plan = Plan(layouts, tasks, state, code.plans[-1].end if code.plans else 0)
-        source = Source(plan)
+        tasks = schedule(layouts, lambda step: False, lambda step: step.kind == "assertion")
+        plans.append(plan := Plan(layouts, tasks, state, plans[-1].end if plans else 0))
+        sources.append(source := Source(plan))
         for task in plan.tasks:
             source.add_step(task.steps[0])
-        code.plans.append(plan)
-        code.binders.append(source.bind)
-    return code
+    return Code(MemoryMap.of(plans), lambda number, arena: sources[number].bind(arena))
 
 
 def compile_function(

@@ -5,7 +5,7 @@ of 200 rows of 2 numbers is therefore better kept column by column. Transposes, 
 reshapes move nothing: they are other ways to look at the same memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Arrangement:
     """
 
     def __init__(
-        self, program: Program, by_columns: set[Var], in_vectors: Callable[[Var], bool]
+        self, program: Program, by_columns: Container[Var], in_vectors: Callable[[Var], bool]
     ) -> None:
         self._layouts: dict[Var, Layout] = {}
         self._copies: dict[tuple[Var, str, int | None], Var] = {}

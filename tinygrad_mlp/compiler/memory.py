@@ -100,17 +100,17 @@ class Plan:
         return self.reserve(_footprint(var))
 
     def _update_in_place(self, updates: list[tuple[Var, Var]]) -> list[tuple[Var, Var]]:
-        """Put each new value where the old one is, if nothing reads that later and no check can
-        still fail. Return the others, which have to be copied there at the end."""
+        """Put each new value where the old one is, if nothing reads that later and the run can
+        no longer stop. Return the others, which have to be copied there at the end."""
         turn = {step: k for k, task in enumerate(self.tasks) for step in task.steps}
-        last_check = max((k for step, k in turn.items() if step.kind == "assertion"), default=-1)
+        last_stop = max((k for k, task in enumerate(self.tasks) if task.can_stop), default=-1)
         others = []
         for old, new in updates:
             base, reader = self._layouts[new].base, self._last_reader.get(old)
             task = self.tasks[turn[base]]
             is_free = reader is None or turn[reader.steps[0]] < turn[base]
             is_free = is_free or (reader is task and self._can_replace(old, base, task))
-            if is_free and turn[base] > last_check and base not in self._addresses:
+            if is_free and turn[base] > last_stop and base not in self._addresses:
                 self._addresses[base] = self._addresses[old]
             else:
                 others.append((old, new))
@@ -145,6 +145,54 @@ class Plan:
                     self._addresses[step] = spare.pop() if spare else self._fresh(step)
             for var in dying:
                 free[_footprint(var), var.shard].append(self._addresses[var])
+
+
+class MemoryMap(NamedTuple):
+    """What a caller has to know of the plans of some programs that share their state."""
+
+    size: int
+    state_bytes: int
+    updated: list[bool]  # whether any program changes that part of the state
+    state: list[Place]
+    inputs: list[list[Place]]
+    outputs: list[list[Place]]
+    constants: list[tuple[Place, Array]]
+
+    @classmethod
+    def of(cls, plans: list[Plan]) -> "MemoryMap":
+        return cls(
+            plans[-1].end,
+            plans[0].state_bytes,
+            [any(flags) for flags in zip(*(plan.updated for plan in plans), strict=True)],
+            plans[0].state,
+            [plan.inputs for plan in plans],
+            [plan.outputs for plan in plans],
+            [(plan[var], np.asarray(var.constant)) for plan in plans for var in plan.constants],
+        )
+
+    def to_json(self) -> list[Any]:
+        def rows(places: list[Place]) -> list[Any]:
+            return [(*place[:-1], place.dtype.str) for place in places]
+
+        return [
+            *(self.size, self.state_bytes, self.updated, rows(self.state)),
+            *([*map(rows, self.inputs)], [*map(rows, self.outputs)]),
+            rows([place for place, _ in self.constants]),
+            [array.tobytes().hex() for _, array in self.constants],
+        ]
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "MemoryMap":
+        def places(rows: list[Any]) -> list[Place]:
+            return [Place(at, tuple(n), tuple(by), np.dtype(code)) for at, n, by, code in rows]
+
+        size, state_bytes, updated, state, inputs, outputs, constants, contents = fields
+        filled = [
+            (place, np.frombuffer(bytes.fromhex(digits), place.dtype).reshape(place.shape))
+            for place, digits in zip(places(constants), contents, strict=True)
+        ]
+        ends = [*map(places, inputs)], [*map(places, outputs)]
+        return cls(size, state_bytes, updated, places(state), *ends, filled)
 
 
 def _footprint(var: Var) -> int:

@@ -55,13 +55,10 @@ class Source:
         namespace: dict[str, Any] = {
             name: place.view(arena) for place, name in self._places.items()
         }
-        namespace |= self._objects | {"arena": arena.ctypes.data}
+        namespace |= self._objects
         exec(self._code, namespace)
         run: Callable[[], bool] = namespace.pop("run")  # or the two would form a cycle
         return np.errstate(all="ignore")(run)
-
-    def add_native(self, function: Callable[[int], int]) -> None:
-        self._lines.append(f"if {self._object(function, 'native')}(arena): return True")
 
     def add_step(self, step: Var) -> None:
         assert step.op is not None

@@ -23,6 +23,7 @@ class Task:
     domain: tuple[tuple[int, ...], int | None] | None = None  # a loop's shape and fastest axis
     reduced: tuple[int, ...] | None = None  # the axes that a loop's reductions all reduce
     rank: tuple[int, ...] = ()  # tasks run in the order of their ranks
+    can_stop: bool = False  # whether a run may end here
 
     @property
     def shard(self) -> int | None:
@@ -35,9 +36,11 @@ class Task:
         return list(dict.fromkeys(v for step in self.steps for v in step.sources if v not in own))
 
 
-def schedule(arrangement: Arrangement, fuses: Callable[[Var], bool]) -> list[Task]:
+def schedule(
+    arrangement: Arrangement, fuses: Callable[[Var], bool], can_stop: Callable[[Var], bool]
+) -> list[Task]:
     """The tasks of a program, in an order in which they can run."""
-    return _Scheduler(arrangement, fuses).tasks()
+    return _Scheduler(arrangement, fuses).tasks(can_stop)
 
 
 class _Scheduler:
@@ -54,13 +57,13 @@ class _Scheduler:
         self.waiting: set[Var] = set()
         self.ranks = itertools.count()
 
-    def tasks(self) -> list[Task]:
+    def tasks(self, can_stop: Callable[[Var], bool]) -> list[Task]:
         for step in self.program.steps:
             if self.layouts[step].base is not step:
                 continue
             if is_view(step) or not self.fuses(step):
                 self._require(step.sources)
-                self.task_of[step] = Task([step], rank=(next(self.ranks),))
+                self.task_of[step] = Task([step], rank=(next(self.ranks),), can_stop=can_stop(step))
                 continue
             self._require([var for var in step.sources if not self._in_step_with(var, step)])
             self.waiting.add(step)
@@ -68,7 +71,7 @@ class _Scheduler:
                 self._place(step)
         self._require(self.program.outputs)
         tasks = sorted(set(self.task_of.values()), key=lambda task: task.rank)
-        return self._shards_together(self._checks_first(tasks))
+        return self._shards_together(self._stops_first(tasks))
 
     def _makers(self, task: Task) -> list[Task]:
         bases = (self.layouts[var].base for var in task.operands)
@@ -83,9 +86,9 @@ class _Scheduler:
             stage[task] = earliest if is_shards_turn == (task.shard is not None) else earliest + 1
         return sorted(tasks, key=stage.__getitem__)
 
-    def _checks_first(self, tasks: list[Task]) -> list[Task]:
-        """State can be updated in place only once no check can fail any more."""
-        urgent = {task for task in tasks if task.steps[0].kind == "assertion"}
+    def _stops_first(self, tasks: list[Task]) -> list[Task]:
+        """State can be updated in place only once the run is sure to reach its end."""
+        urgent = {task for task in tasks if task.can_stop}
         for task in reversed(tasks):
             if task in urgent:
                 urgent.update(self._makers(task))

@@ -1,105 +1,116 @@
-"""From plans to the IR of functions that call their kernels in turn."""
+"""From programs to one table of kernel calls."""
 
 from collections.abc import Sequence
-from itertools import chain, count, groupby
+from itertools import chain, groupby
+from typing import NamedTuple
 
-from tinygrad_mlp.compiler.memory import Place, Plan
-from tinygrad_mlp.compiler.native import kernels, team
-from tinygrad_mlp.compiler.native.batches import can_loop, define_loop
-from tinygrad_mlp.compiler.native.ir import Function, Module
+from tinygrad_mlp.compiler.memory import MemoryMap, Plan
+from tinygrad_mlp.compiler.native import batches, kernels, team
+from tinygrad_mlp.compiler.native.ir import Call, Kernel
 from tinygrad_mlp.compiler.native.lowering import Lowering
 from tinygrad_mlp.compiler.native.planning import Planner
 from tinygrad_mlp.compiler.native.rounds import Round, deal
+from tinygrad_mlp.compiler.native.runtime import Table
 from tinygrad_mlp.compiler.native.target import Target
-from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.compiler.numpy_source import Source
+from tinygrad_mlp.compiler.program import Program
 from tinygrad_mlp.compiler.tasks import Task
 
 _WORTH_A_TEAM = 3 << 19  # in the units of `kernels.work`
 
 
+class Calls(NamedTuple):
+    """The table, and what it takes to run it. These are plain numbers, which a cache can keep."""
+
+    words: list[int]
+    uses: dict[str, list[int]]  # where each kernel's address belongs
+    starts: list[int]  # where each program's calls begin,
+    fetching_starts: list[int]  # or the calls before them that fetch a batch
+    work: list[int]
+    board: int | None  # the arena address of the team's board, if there is a team
+    orders: int | None  # and that of the orders for the loop over batches
+
+
 class Assembly:
-    """The IR of some programs. Each is a list of parts: a function's name, or a step for NumPy."""
+    """The calls of some programs, their kernels, and by position the pauses for NumPy."""
 
     def __init__(
         self, programs: Sequence[Program], state: int, target: Target, in_bursts: bool = False
     ) -> None:
-        self.module = Module()
-        self.plans: list[Plan] = []
-        self.parts: list[list[str | Var]] = []
-        self.board: int | None = None  # where the team's board is, if there is a team
-        self._target = target
+        self.kernels: dict[str, Kernel] = {}
+        self.pauses: dict[int, Source] = {}
+        self._target, self._table = target, Table()
+        self._board: int | None = None
         self._scratch: dict[int, range] = {}  # spare memory for each piece of a job
-        self._jobs = count()
         lowered = [Lowering().run(program) for program in programs]
         self._planner = Planner(lowered, target)
         least_work = 0 if in_bursts else team.WORTH_WAKING_HELPERS
         lowered[0] = self._planner.in_shards(lowered[0], state, least_work)
+
+        self.plans: list[Plan] = []
         for program in lowered:
-            self._add(self._planner.plan(program, state, self.plans[-1].end if self.plans else 0))
-        self.is_one_call = all([type(part) for part in parts] == [str] for parts in self.parts)
-        self.has_loop = in_bursts and self.is_one_call and can_loop(self.plans)
-        if self.has_loop:
-            define_loop(self.module, self.plans, [f"@{name}" for (name,) in self.parts])
+            start = self.plans[-1].end if self.plans else 0
+            self.plans.append(self._planner.plan(program, state, start))
+        orders = None
+        if in_bursts and all(batches.can_loop(plan.inputs, plan.outputs) for plan in self.plans):
+            orders = self.plans[-1].reserve(batches.orders_bytes(len(self.plans[0].inputs)))
 
-    def _add(self, plan: Plan) -> None:
-        self.plans.append(plan)
-        self.parts.append([])
-        for is_native, group in groupby(plan.tasks, lambda t: self._planner.is_native(t.steps[0])):
-            if is_native:
-                self.parts[-1].append(self._segment(list(group), plan))
-            else:
-                self.parts[-1] += [task.steps[0] for task in group]
+        table, starts, fetching_starts, work = self._table, [], [], []
+        for plan in self.plans:
+            fetching_starts.append(len(table.words))
+            for call in () if orders is None else batches.fetches(plan.inputs, orders):
+                self._call(call)
+            starts.append(len(table.words))
+            work.append(sum(map(kernels.work, plan.tasks)))
+            self._add(plan, work[-1])
+        self.memory = MemoryMap.of(self.plans)
+        self.calls = Calls(
+            table.words, table.uses, starts, fetching_starts, work, self._board, orders
+        )
 
-    def _segment(self, tasks: list[Task], plan: Plan) -> str:
-        """Define a function that runs `tasks` on an arena, and returns 1 if a check fails."""
-        name, segment = f"segment{len(self.plans)}_{len(self.parts[-1])}", Function()
-        is_large = self._planner.is_whole and sum(map(kernels.work, tasks)) >= _WORTH_A_TEAM
-        has_shards = any(task.shard is not None for task in tasks)
+    def _add(self, plan: Plan, work: int) -> None:
+        is_large = work >= _WORTH_A_TEAM and not self._planner.uses_blas
+        has_shards = any(task.shard is not None for task in plan.tasks)
         cores = self._target.cores if is_large or has_shards else 1
-        for is_check, group in groupby(tasks, lambda task: task.steps[0].kind == "assertion"):
-            if is_check:
-                for check in group:
-                    _leave_unless(segment, plan[check.steps[0].args[0]])
-            else:
+        for role, group in groupby(plan.tasks, self._role):
+            if role == "kernels":
                 for dealt in deal(list(group), plan, self._target, cores):
-                    self._run(segment, dealt, plan, shared=cores > 1 and dealt.is_worth_sharing)
-        segment.do("ret i32 0")
-        self.module.define(f"i32 @{name}(ptr %arena)", segment, only_calls=True)
-        return name
+                    self._run(dealt, shared=cores > 1 and dealt.is_worth_sharing)
+            elif role == "checks":
+                for task in group:
+                    self._table.call("check", [plan[task.steps[0].args[0]].address])
+            else:
+                source = self.pauses[self._table.pause()] = Source(plan)
+                for task in group:
+                    source.add_step(task.steps[0])
+        self._table.end()
 
-    def _run(self, segment: Function, dealt: Round, plan: Plan, shared: bool) -> None:
-        """Make a round's calls from `segment`, or post them as a job with a piece per worker."""
-        pieces = [calls for _, calls in sorted(dealt.calls.items())]
+    def _role(self, task: Task) -> str:
+        if task.steps[0].kind == "assertion":
+            return "checks"
+        return "kernels" if self._planner.is_native(task.steps[0]) else "numpy"
+
+    def _run(self, dealt: Round, shared: bool) -> None:
+        """Make a round's calls in turn, or post them as a job with a piece per worker."""
+        pieces, table = [calls for _, calls in sorted(dealt.calls.items())], self._table
         if not shared:
             for call in chain(*pieces):
-                self._call(segment, call, 0, plan)
+                self._call(call)
             return
-        job = Function()
-        cases = " ".join(f"i64 {piece}, label %piece{piece}" for piece in range(len(pieces)))
-        job.do(f"switch i64 %piece, label %piece0 [{cases}]")
-        for piece, calls in enumerate(pieces):
-            job.start_block(f"piece{piece}")
-            for call in calls:
-                self._call(job, call, piece, plan)
-            job.do("ret void")
-        name = f"@job{next(self._jobs)}"
-        self.module.define(f"internal void {name}(ptr %arena, i64 %piece)", job, only_calls=True)
-        self.board = self.board or plan.reserve(team.BOARD_BYTES)
-        team.share(self.module, segment, self.board, name, len(pieces))
+        self._board = self._board or self.plans[-1].reserve(team.BOARD_BYTES)
+        with table.enclosing("share", [self._board, len(pieces), *[0] * len(pieces)]) as job:
+            for piece, calls in enumerate(pieces):
+                table.words[job + 2 + piece] = len(table.words) - job
+                for call in calls:
+                    self._call(call, piece)
+                table.end()
 
-    def _call(self, caller: Function, call: kernels.Call, piece: int, plan: Plan) -> None:
-        addresses = call.addresses
+    def _call(self, call: Call, piece: int = 0) -> None:
+        words = [*call.kernel.numbers, *call.addresses]
         if call.scratch_bytes:
-            spare = self._scratch.get(piece, range(0))
-            if len(spare) < call.scratch_bytes:
-                plan.reserve(call.scratch_bytes)
-                spare = self._scratch[piece] = plan.reserved[-1]
-            addresses = [*addresses, spare.start]
-        pointers = [f"ptr {caller.advance('%arena', address, 1)}" for address in addresses]
-        name = self.module.kernel(call.function, len(pointers))
-        caller.do(f"call void {name}({', '.join(pointers)})")
-
-
-def _leave_unless(segment: Function, condition: Place) -> None:
-    held = segment.load(segment.advance("%arena", condition.address, 1), condition.dtype, 1)
-    segment.return_if(held.compare("eq", 0).scalar(), "i32 1")
+            if len(self._scratch.get(piece, ())) < call.scratch_bytes:
+                self.plans[-1].reserve(call.scratch_bytes)
+                self._scratch[piece] = self.plans[-1].reserved[-1]
+            words.append(self._scratch[piece].start)
+        self.kernels[call.kernel.name] = call.kernel
+        self._table.call(call.kernel.name, words)

@@ -2,77 +2,149 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
-from tinygrad_mlp.compiler.memory import Plan
-from tinygrad_mlp.compiler.native.ir import Function, Module
+from tinygrad_mlp.compiler.memory import MemoryMap, Place
+from tinygrad_mlp.compiler.native.ir import Call, Function, Kernel
+from tinygrad_mlp.compiler.native.runtime import WORD, Pauses, through_pauses
 from tinygrad_mlp.compiler.native.team import Team
 from tinygrad_mlp.engine.dispatch import Array
 
-_SIGNATURE = (
-    "i64 @batches(ptr %arena, ptr %tables, ptr %order, ptr %results, "
-    "i64 %pass_bytes, i64 %per_pass, i64 %first, i64 %count)"
+# The loop's orders are words in the arena: these, and then the address of each table.
+_FIELDS = (
+    *("rows", "done", "count", "first", "per_pass", "order", "pass_bytes", "batch_bytes"),
+    *("results", "result_bytes", "full_calls", "last_calls", "full_result", "last_result"),
 )
-_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4)
+_READ_FIELDS = "\n".join(
+    f"  %{name}_at = getelementptr i64, ptr %orders, i64 {k}\n  %{name} = load i64, ptr %{name}_at"
+    for k, name in enumerate(_FIELDS)
+)
+
+FUNCTIONS = f"""
+; Take steps until `done` is `count`, a result is not finite, or a run ends early. Give the last
+; run's status. The first step starts from %resumed, unless that is 0.
+define i64 @batches(ptr %arena, ptr %orders, i64 %resumed) nounwind {{
+entry:
+{_READ_FIELDS}
+  %is_single = icmp eq i64 %result_bytes, 4
+  br label %step
+step:
+  %taken = phi i64 [%done, %entry], [%one_more, %finished]
+  %resume = phi i64 [%resumed, %entry], [0, %finished]
+  %number = add i64 %first, %taken
+  %pass = udiv i64 %number, %per_pass
+  %batch = urem i64 %number, %per_pass
+  %to_pass = mul i64 %pass, %pass_bytes
+  %to_batch = mul i64 %batch, %batch_bytes
+  %pass_rows = add i64 %order, %to_pass
+  %batch_rows = add i64 %pass_rows, %to_batch
+  store i64 %batch_rows, ptr %rows_at
+  %next_batch = add i64 %batch, 1
+  %is_last = icmp eq i64 %next_batch, %per_pass
+  %calls = select i1 %is_last, i64 %last_calls, i64 %full_calls
+  %is_resumed = icmp ne i64 %resume, 0
+  %start = select i1 %is_resumed, i64 %resume, i64 %calls
+  %start_at = inttoptr i64 %start to ptr
+  %status = call i64 @run(ptr %arena, ptr %start_at)
+  %result = select i1 %is_last, i64 %last_result, i64 %full_result
+  %result_at = getelementptr i8, ptr %arena, i64 %result
+  %all_results = inttoptr i64 %results to ptr
+  %went_well = icmp eq i64 %status, 0
+  br i1 %went_well, label %keep, label %leave
+keep:
+  br i1 %is_single, label %single, label %double
+single:
+  %narrow = load float, ptr %result_at
+  %narrow_to = getelementptr float, ptr %all_results, i64 %taken
+  store float %narrow, ptr %narrow_to
+  %widened = fpext float %narrow to double
+  br label %kept
+double:
+  %wide = load double, ptr %result_at
+  %wide_to = getelementptr double, ptr %all_results, i64 %taken
+  store double %wide, ptr %wide_to
+  br label %kept
+kept:
+  %value = phi double [%widened, %single], [%wide, %double]
+  %zero_or_nan = fsub double %value, %value
+  %is_finite = fcmp oeq double %zero_or_nan, 0.0
+  br i1 %is_finite, label %finished, label %leave
+finished:
+  %one_more = add i64 %taken, 1
+  store i64 %one_more, ptr %done_at
+  %is_over = icmp eq i64 %one_more, %count
+  br i1 %is_over, label %leave, label %step
+leave:
+  ret i64 %status
+}}
+"""
+_BATCHES = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
-def can_loop(plans: Sequence[Plan]) -> bool:
-    """Whether each plan takes rows of tables, and gives one float."""
-    return all(
-        len({place.shape[:1] for place in plan.inputs} - {()}) == 1
-        and all(place.shape and 0 not in place.shape for place in plan.inputs)
-        and [(out.shape, out.dtype.char in "fd") for out in plan.outputs] == [((), True)]
-        for plan in plans
+def can_loop(inputs: list[Place], outputs: list[Place]) -> bool:
+    """Whether a program takes rows of tables, and gives one float."""
+    return (
+        len({place.shape[:1] for place in inputs}) == 1
+        and all(p.shape and 0 not in p.shape and not p.dtype.hasobject for p in inputs)
+        and [(out.shape, out.dtype.char in "fd") for out in outputs] == [((), True)]
     )
 
 
-def define_loop(module: Module, plans: Sequence[Plan], functions: Sequence[str]) -> None:
-    """The first plan takes a full batch; the last takes the last batch of each pass."""
+def orders_bytes(tables: int) -> int:
+    return WORD * (len(_FIELDS) + tables)
+
+
+def fetches(inputs: list[Place], orders: int) -> Iterator[Call]:
+    """The calls that copy a batch's rows from the tables to the program's inputs."""
+    for k, place in enumerate(inputs):
+        kernel = _fetch_kernel(place.shape[0], math.prod(place.shape[1:]) * place.dtype.itemsize)
+        yield Call(kernel, [orders, orders + orders_bytes(k), place.address])
+
+
+@lru_cache(64)
+def _fetch_kernel(count: int, row_bytes: int) -> Kernel:
     f = Function()
-    result = plans[0].outputs[0].dtype
-    with f.loop("%count") as done:
-        step = f.let(f"add i64 %first, {done}")
-        passes, batch = f.let(f"udiv i64 {step}, %per_pass"), f.let(f"urem i64 {step}, %per_pass")
-        start = f.advance("%order", f.let(f"mul i64 {passes}, %pass_bytes"), 1)
-        rows = f.advance(start, batch, 8 * plans[0].inputs[0].shape[0])
-        is_last = f.let(f"icmp eq i64 {f.let(f'add i64 {batch}, 1')}, %per_pass")
-        labels, after = [f.fresh() for _ in plans], f.fresh()
-        f.do(f"br i1 {is_last}, label %{labels[-1]}, label %{labels[0]}")
-        for label, plan, function in zip(labels, plans, functions, strict=True):
-            f.start_block(label)
-            _gather(f, plan, rows)
-            f.return_if(
-                f.let(f"icmp ne i32 {f.let(f'call i32 {function}(ptr %arena)')}, 0"), f"i64 {done}"
-            )
-            value = f.load(f.advance("%arena", plan.outputs[0].address, 1), result, 1)
-            value.store(f.advance("%results", done, result.itemsize))
-            f.return_if(abs(value).compare("eq", math.inf, if_nan=True).scalar(), f"i64 {done}")
-            f.do(f"br label %{after}")
-        f.start_block(after)
-    f.do("ret i64 %count")
-    module.define(_SIGNATURE, f)
-
-
-def _gather(f: Function, plan: Plan, rows: str) -> None:
-    tables = [f.let(f"load ptr, ptr {f.advance('%tables', k, 8)}") for k in range(len(plan.inputs))]
-    with f.loop(plan.inputs[0].shape[0]) as i:
-        row = f.let(f"load i64, ptr {f.advance(rows, i, 8)}")
-        for table, place in zip(tables, plan.inputs, strict=True):
-            length = math.prod(place.shape[1:]) * place.dtype.itemsize
-            to = f.advance(f.advance("%arena", place.address, 1), i, length)
-            f.copy(f.advance(table, row, length), to, length)
+    rows, table = f.let("load ptr, ptr %p0"), f.let("load ptr, ptr %p1")
+    with f.loop(count) as i:
+        row = f.let(f"load i64, ptr {f.advance(rows, i, WORD)}")
+        f.copy(f.advance(table, row, row_bytes), f.advance("%p2", i, row_bytes), row_bytes)
+    return f.kernel(3)
 
 
 class BatchLoop:
-    """The compiled loop. It trusts its arguments, so they are all checked here."""
+    """The compiled loop. It trusts its arguments, so they are all checked here.
 
-    def __init__(self, engine: Any, plans: Sequence[Plan], team: Team | None) -> None:
-        self._team = team
-        self._function = _PROTOTYPE(engine.get_function_address("batches"))
-        self._plans = plans
+    The first program takes a full batch, and the last takes the last batch of each pass. `starts`
+    has the address of each one's calls.
+    """
+
+    def __init__(
+        self,
+        address: int,
+        memory: MemoryMap,
+        starts: Sequence[int],
+        orders: int,
+        team: Team | None,
+        pauses: Pauses,
+    ) -> None:
+        self._function, self._orders, self._team = _BATCHES(address), orders, team
+        self._pauses = pauses
+        self._full, self._last = memory.inputs[0], memory.inputs[-1]
+        (full_result,), (last_result,) = memory.outputs[0], memory.outputs[-1]
+        self._result = full_result.dtype
+        self._fixed = {
+            "rows": 0,
+            "done": 0,
+            "batch_bytes": WORD * self._full[0].shape[0],
+            "result_bytes": self._result.itemsize,
+            "full_calls": starts[0],
+            "last_calls": starts[-1],
+            "full_result": full_result.address,
+            "last_result": last_result.address,
+        }
 
     def __call__(
         self, arena: Array, tables: Sequence[Array], order: Array, first: int, results: Array
@@ -82,7 +154,7 @@ class BatchLoop:
         Each row of `order` lists the tables' rows for one pass; `first` counts batches from the
         start of `order`. A step goes badly if a check fails or its result is not finite.
         """
-        full, last = (self._plans[k].inputs for k in (0, -1))
+        full, last = self._full, self._last
         per_pass = -(-order.shape[1] // full[0].shape[0])
         used = order[:1] if order.strides[0] == 0 else order
         if not (
@@ -95,17 +167,22 @@ class BatchLoop:
             and order.shape[1] == (per_pass - 1) * full[0].shape[0] + last[0].shape[0]
             and used.view(np.uint64).max() < min(map(len, tables))
             and 0 <= first < first + len(results) <= per_pass * len(order)
-            and (results.dtype, results.flags.c_contiguous)
-            == (self._plans[0].outputs[0].dtype, True)
+            and (results.dtype, results.flags.c_contiguous) == (self._result, True)
         ):
             raise ValueError("These tables and rows are not those that the loop was compiled for.")
-        addresses = (ctypes.c_void_p * len(tables))(*(table.ctypes.data for table in tables))
-        pointers = (arena.ctypes.data, addresses, order.ctypes.data)
+        orders = arena[self._orders :][: orders_bytes(len(tables))].view(np.int64)
+        orders[len(_FIELDS) :] = [table.ctypes.data for table in tables]
+        fields = self._fixed | {"per_pass": per_pass, "pass_bytes": order.strides[0]}
+        fields["order"] = order.ctypes.data
+        enter = partial(self._function, arena.ctypes.data, orders.ctypes.data)
+        finish = through_pauses(enter, self._pauses, arena)
 
         def run(steps: range) -> int:
             into = results[steps.start :].ctypes.data
-            sizes = (order.strides[0], per_pass, first + steps.start, len(steps))
-            return int(self._function(*pointers, into, *sizes))
+            fields.update(first=first + steps.start, count=len(steps), results=into)
+            orders[: len(_FIELDS)] = [fields[name] for name in _FIELDS]
+            finish(0)
+            return int(orders[_FIELDS.index("done")])
 
         if self._team is None:
             return run(range(len(results)))

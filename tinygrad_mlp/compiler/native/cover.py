@@ -36,7 +36,7 @@ class Window(NamedTuple):
         repeated = -self.shift if self.shift < 0 else vector.lanes
         lanes = [*range(repeated), *range(vector.lanes + repeated, 2 * vector.lanes)]
         trimmed = vector.like(0).pick(lanes, vector)
-        is_moved = vector.function.let(f"icmp eq i64 {group}, {self.when}")
+        is_moved = vector.function.let(f"icmp eq i64 {group}, {vector.function.number(self.when)}")
         return vector.let(f"select i1 {is_moved}, {trimmed}, {vector}")
 
 

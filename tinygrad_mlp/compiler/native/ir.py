@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from hashlib import sha256
 from itertools import chain, zip_longest
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,24 +19,67 @@ Index: TypeAlias = int | str  # a known number, or the name of an i64
 Item = TypeVar("Item")
 
 
+@cache
 def element_type(dtype: np.dtype[Any]) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
+class Kernel(NamedTuple):
+    """A function of the arena and of some words: `numbers`, and then addresses in the arena."""
+
+    name: str  # a digest of its text, so that equal kernels are one
+    text: str
+    declarations: frozenset[str]
+    numbers: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    addresses: list[int]
+    scratch_bytes: int = 0  # if not 0, the kernel takes that much spare memory as well
+
+
+def module_of(kernels: Sequence[Kernel]) -> str:
+    declarations = {line for kernel in kernels for line in kernel.declarations}
+    return "\n".join([*sorted(declarations), *(kernel.text for kernel in kernels)])
+
+
 class Function:
-    """A function under construction. Its parameters are the pointers %p0, %p1, ..."""
+    """A kernel under construction. Its arrays are at the pointers %p0, %p1, ...
+
+    Lengths and long strides are read when it is called, so that one kernel serves many shapes.
+    """
 
     def __init__(self) -> None:
         self.declarations: set[str] = set()
-        self._lines = ["entry:"]
+        self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
+        self._numbers: list[int] = []
+        self._distances: dict[int, str] = {}
 
-    @property
-    def body(self) -> str:
-        return "\n".join(self._lines)
+    def kernel(self, pointers: int) -> Kernel:
+        numbers = len(self._numbers)
+        lines = ["entry:"]
+        for k in range(numbers + pointers):
+            lines += [f"%at{k} = getelementptr i64, ptr %words, i64 {k}"]
+            lines += [f"%w{k} = load i64, ptr %at{k}"]
+        lines += [
+            f"%p{k} = getelementptr i8, ptr %arena, i64 %w{numbers + k}" for k in range(pointers)
+        ]
+        body = "\n".join([*lines, *self._lines, "ret i64 0"])
+        name = "kernel_" + sha256(body.encode()).hexdigest()[:32]
+        text = f"define i64 @{name}(ptr %arena, ptr %words) nounwind {{\n{body}\n}}"
+        return Kernel(name, text, frozenset(self.declarations), tuple(self._numbers))
+
+    def number(self, value: Index) -> str:
+        """`value`, as one of the words of each call."""
+        if isinstance(value, str):
+            return value
+        self._numbers.append(value)
+        return f"%w{len(self._numbers) - 1}"
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -51,12 +97,14 @@ class Function:
         self._lines.append(f"{label}:")
         self._block = label
 
-    def return_if(self, condition: str, result: str) -> None:
-        leave, stay = self.fresh(), self.fresh()
-        self.do(f"br i1 {condition}, label %{leave}, label %{stay}")
-        self.start_block(leave)
-        self.do(f"ret {result}")
-        self.start_block(stay)
+    @contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        then, after = self.fresh(), self.fresh()
+        self.do(f"br i1 {condition}, label %{then}, label %{after}")
+        self.start_block(then)
+        yield
+        self.do(f"br label %{after}")
+        self.start_block(after)
 
     @contextmanager
     def loop(self, count: Index, carried: list[Vector] | None = None) -> Iterator[Index]:
@@ -64,7 +112,7 @@ class Function:
         if count == 1:
             yield 0
             return
-        carried = [] if carried is None else carried
+        count, carried = self.number(count), [] if carried is None else carried
         before, head, after, index = self._block, self.fresh(), self.fresh(), f"%{self.fresh()}"
         self.do(f"br label %{head}")
         self.start_block(head)
@@ -99,8 +147,8 @@ class Function:
         """`then if number == when else otherwise`."""
         if isinstance(number, int) or then == otherwise:
             return then if number == when else otherwise
-        is_equal = self.let(f"icmp eq i64 {number}, {when}")
-        return self.let(f"select i1 {is_equal}, i64 {then}, i64 {otherwise}")
+        is_equal = self.let(f"icmp eq i64 {number}, {self.number(when)}")
+        return self.let(f"select i1 {is_equal}, i64 {self.number(then)}, i64 {otherwise}")
 
     def smaller(self, one: Index, other: Index) -> str:
         is_less = self.let(f"icmp slt i64 {one}, {other}")
@@ -121,6 +169,18 @@ class Function:
         distance = self.let(f"mul nsw i64 {index}, {stride}")
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {distance}")
 
+    def leap(self, pointer: str, index: Index, stride: int) -> str:
+        """`advance`, for a stride that depends on the shape."""
+        if index == 0 or abs(stride) <= 8:
+            return self.advance(pointer, index, stride)
+        known = index * stride if isinstance(index, int) else stride
+        if known not in self._distances:
+            self._distances[known] = self.number(known)
+        distance = self._distances[known]
+        if isinstance(index, str):
+            distance = self.let(f"mul nsw i64 {index}, {distance}")
+        return self.let(f"getelementptr i8, ptr {pointer}, i64 {distance}")
+
     def copy(self, source: str, to: str, size: Index) -> None:
         self.declarations.add("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
         self.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 false)")
@@ -131,12 +191,8 @@ class Function:
         self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
 
     def constant(self, number: Any, dtype: np.dtype[Any], lanes: int) -> Vector:
-        if dtype.kind == "f":  # LLVM spells even a float as the bits of a double
-            literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
-        else:
-            literal = str(int(number))
-        elements = ", ".join([f"{element_type(dtype)} {literal}"] * lanes)
-        return Vector(self, f"<{elements}>", dtype, lanes)
+        is_negative = dtype.kind == "f" and math.copysign(1, number) < 0  # -0.0 == 0.0
+        return Vector(self, _splat(number, is_negative, dtype, lanes), dtype, lanes)
 
     def load(self, pointer: str, dtype: np.dtype[Any], lanes: int, stride: int = 1) -> Vector:
         """`lanes` elements that lie `stride` elements apart."""
@@ -152,6 +208,18 @@ class Function:
             number = self.let(f"load {element}, ptr {place}, align 1")
             like = like.let(f"insertelement {like}, {element} {number}, i32 {lane}")
         return like
+
+
+@lru_cache(1024)
+def _splat(number: Any, is_negative: bool, dtype: np.dtype[Any], lanes: int) -> str:
+    """A vector of equal numbers, in the one short form that every version of LLVM reads."""
+    if dtype.kind == "f":  # LLVM spells even a float as the bits of a double
+        literal = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    else:
+        literal = str(int(number))
+    one = f"<1 x {element_type(dtype)}>"
+    operands = f"{one} <{element_type(dtype)} {literal}>, {one} poison"
+    return f"shufflevector ({operands}, <{lanes} x i32> zeroinitializer)"
 
 
 @dataclass(slots=True)
@@ -289,30 +357,3 @@ class Vector:
 
     def scalar(self) -> str:
         return self.function.let(f"extractelement {self}, i32 0")
-
-
-class Module:
-    """The functions to compile. Kernels with the same body are one function."""
-
-    def __init__(self) -> None:
-        self._kernels: dict[str, str] = {}
-        self._definitions: list[str] = []
-        self.declarations: set[str] = set()
-
-    @property
-    def text(self) -> str:
-        return "\n".join([*sorted(self.declarations), *self._definitions])
-
-    def define(self, signature: str, function: Function, only_calls: bool = False) -> None:
-        """A function that only calls others compiles sooner unoptimized, and runs about as fast."""
-        self.declarations |= function.declarations
-        attributes = "nounwind optnone noinline" if only_calls else "nounwind"
-        self._definitions.append(f"define {signature} {attributes} {{\n{function.body}\n}}")
-
-    def kernel(self, function: Function, pointers: int) -> str:
-        """The name of a function with this body."""
-        if (body := function.body) not in self._kernels:
-            name = self._kernels[body] = f"@kernel{len(self._kernels)}"
-            parameters = ", ".join(f"ptr %p{k}" for k in range(pointers))
-            self.define(f"internal void {name}({parameters})", function)
-        return self._kernels[body]

@@ -4,12 +4,11 @@ import math
 from collections.abc import Hashable, Iterator
 from functools import cache, partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import Place, Plan
-from tinygrad_mlp.compiler.native.ir import Function
+from tinygrad_mlp.compiler.native.ir import Call, Kernel
 from tinygrad_mlp.compiler.native.loops import LoopKernel, work_per_element
 from tinygrad_mlp.compiler.native.matmul import MatmulKernel
 from tinygrad_mlp.compiler.native.target import Target
@@ -21,10 +20,8 @@ _WORTH_A_PIECE = 1 << 16  # multiplications, or the like of them in time: over a
 _GRAIN = 16  # elements; pieces that begin on separate cache lines do not fight over one
 
 
-class Call(NamedTuple):
-    function: Function
-    addresses: list[int]
-    scratch_bytes: int = 0  # if not 0, the function takes that much spare memory as well
+def multiplications(product: Var) -> int:
+    return product.size * product.sources[0].shape[-1]
 
 
 def work(task: Task) -> int:
@@ -32,7 +29,7 @@ def work(task: Task) -> int:
     step = task.steps[0]
     width = 2 if any(step.dtype == np.float64 for step in task.steps) else 1
     if step.kind == "matmul":
-        return int(width * step.size * step.args[0].shape[1])
+        return width * multiplications(step)
     elements = math.prod(task.domain[0]) if task.domain else step.size
     return width * elements * (3 + work_per_element(task))
 
@@ -44,7 +41,7 @@ class Kernels:
         self._plan, self._target = plan, target
         self._product = cache(partial(MatmulKernel, target=target))
         self._transpose = cache(partial(transpose_kernel, target=target))
-        self._loops: dict[Hashable, Function] = {}
+        self._loops: dict[Hashable, Kernel] = {}
 
     def calls(self, task: Task, cores: int) -> list[Call]:
         step, plan = task.steps[0], self._plan
@@ -61,15 +58,15 @@ class Kernels:
         axis = int(out.shape[1] > out.shape[0])  # the operand that is not divided is the smaller
         for run in _runs(out.shape[axis], pieces):
             places = (*((a, b.part(1, run)) if axis else (a.part(0, run), b)), out.part(axis, run))
-            kernel = self._product(*(place._replace(address=0) for place in places))
-            yield Call(kernel.function, [place.address for place in places], kernel.scratch_bytes)
+            product = self._product(*(place._replace(address=0) for place in places))
+            yield Call(product.kernel, [place.address for place in places], product.scratch_bytes)
 
     def _transposes(self, source: Place, out: Place, pieces: int) -> Iterator[Call]:
         axis = out.shape.index(max(out.shape))
         for run in _runs(out.shape[axis], pieces):
             read, written = source.part(axis, run), out.part(axis, run)
-            function = self._transpose(read._replace(address=0), written._replace(address=0))
-            yield Call(function, [read.address, written.address])
+            kernel = self._transpose(read._replace(address=0), written._replace(address=0))
+            yield Call(kernel, [read.address, written.address])
 
     def _loop_parts(self, task: Task, pieces: int) -> list[dict[Var, Place]]:
         shape, fastest = task.domain or (task.steps[0].shape, None)
@@ -88,7 +85,7 @@ class Kernels:
         places = {v: p._replace(address=addresses.index(p.address)) for v, p in places.items()}
         steps = Program(task.operands, task.steps, list(places)).structure()
         if (key := (steps, task.domain, *places.values())) not in self._loops:
-            self._loops[key] = LoopKernel(task, places, self._target).function
+            self._loops[key] = LoopKernel(task, places, self._target).kernel
         return Call(self._loops[key], addresses)
 
 

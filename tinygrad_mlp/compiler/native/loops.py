@@ -43,7 +43,7 @@ def work_per_element(task: Task) -> int:
 class LoopKernel:
     """`places` has everything that is loaded or stored, each broadcast to the shape to loop over.
 
-    Their addresses say which of `function`'s parameters points to them.
+    Their addresses say which of the kernel's pointers points to them.
     """
 
     def __init__(self, task: Task, places: dict[Var, Place], target: Target) -> None:
@@ -53,18 +53,24 @@ class LoopKernel:
         self._reductions = [step for step in task.steps if not step.is_elementwise]
         self._uses = Counter(var for step in task.steps for var in step.sources)
         self._stored = [step for step in self._steps if step in places]
-        self._loaded = [var for var in task.operands if var in places]
         pointers = {var: f"%p{place.address}" for var, place in places.items()}
 
         *outer, self._inner = self._axes(task)
         self._across = [axis for axis in outer if axis.is_reduced]
         self._cover = self._covered(task, target)
+        operands = [var for var in task.operands if var in places]
+        self._loaded = [var for var in operands if any(places[var].strides)]
+        self._scalars = {  # read once, so that they cost no more than constants
+            var: self.function.load(pointers.pop(var), var.dtype, self._cover.lanes, stride=0)
+            for var in operands
+            if not any(places[var].strides)
+        }
         with self._loops([axis for axis in outer if not axis.is_reduced], pointers, []) as row:
             if self._inner.is_reduced:
                 self._reduce_along_lanes(row)
             else:
                 self._keep_lanes(row)
-        self.function.do("ret void")
+        self.kernel = self.function.kernel(1 + max(place.address for place in places.values()))
 
     def _axes(self, task: Task) -> list[_Axis]:
         """The axes to loop over, slowest first. Neighbours that every array runs through as one
@@ -149,10 +155,9 @@ class LoopKernel:
             yield at
 
     def _moved(self, at: Pointers, axis: _Axis, index: Index, times: int = 1) -> Pointers:
+        move = self.function.advance if axis is self._inner else self.function.leap
         return {
-            var: self.function.advance(
-                pointer, index, axis.strides[var] * var.dtype.itemsize * times
-            )
+            var: move(pointer, index, axis.strides[var] * var.dtype.itemsize * times)
             for var, pointer in at.items()
         }
 
@@ -167,7 +172,7 @@ class LoopKernel:
     def _load(self, at: Pointers, offset: Index) -> Values:
         load, lanes, strides = self.function.load, self._cover.lanes, self._inner.strides
         at = self._moved({var: at[var] for var in self._loaded}, self._inner, offset)
-        return {var: load(pointer, var.dtype, lanes, strides[var]) for var, pointer in at.items()}
+        return self._scalars | {var: load(at[var], var.dtype, lanes, strides[var]) for var in at}
 
     def _computed(self, values: Values) -> Values:
         for step in self._steps:

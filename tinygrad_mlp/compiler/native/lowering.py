@@ -33,6 +33,8 @@ class Lowering(Canonicalizer):
             is_for_blas = matrix.size > _LARGEST_FOR_ONE_CORE and min(matrix.shape) > _NARROW
             if a.ndim == b.ndim == 2 and 1 in step.shape and not is_for_blas:
                 return self._times_vector(step)
+        elif kind == "assertion":
+            step = step.with_args([self.cast(step.args[0], np.dtype(bool))])
         return super().rewrite(step)
 
     def _counted(self, step: Var) -> Var:

@@ -44,7 +44,7 @@ class _Shares(NamedTuple):
 
 
 class MatmulKernel:
-    """`function` takes (a, b, out, scratch). `b` and `out` have adjacent elements along rows."""
+    """`kernel` takes (a, b, out, scratch). `b` and `out` have adjacent elements along rows."""
 
     def __init__(self, a: Place, b: Place, out: Place, target: Target) -> None:
         self.function = f = Function()
@@ -64,7 +64,7 @@ class MatmulKernel:
         else:  # rows that are a multiple of a large power of two apart share few cache sets
             is_scattered = a.strides[1] == 1 and a.strides[0] * size % 2048 == 0
         self._packs_a = is_scattered and columns >= 6 * widest
-        self._packed_a = f.advance("%p3", block * widest, size)
+        self._packed_a = f.advance("%p3", block * widest * self._packs_a, size)
         self.scratch_bytes = block * size * (widest + self._rows * self._packs_a)
 
         a_at, b_at, out_at = (
@@ -76,11 +76,11 @@ class MatmulKernel:
             self._is_first = None if blocks == 1 else f.let(f"icmp eq i64 {number}, 0")
             start = f.index(0, number, block)
             self._multiply_block(self._at(a_at, 0, start), self._at(b_at, start, 0), out_at)
-        f.do("ret void")
+        self.kernel = f.kernel(4)
 
     def _at(self, cursor: _Cursor, row: Index, column: Index) -> _Cursor:
-        advance = self.function.advance
-        pointer = advance(advance(cursor.pointer, row, cursor.down), column, cursor.right)
+        leap = self.function.leap
+        pointer = leap(leap(cursor.pointer, row, cursor.down), column, cursor.right)
         return cursor._replace(pointer=pointer)
 
     def _each_band(self) -> Iterator[tuple[Index, int]]:

@@ -41,7 +41,7 @@ _MOST_SUMS_PER_RESULT = 3  # beyond this, sharing out each kernel is as fast
 
 
 class Planner:
-    """Plans some lowered programs. `is_whole` says that NumPy has no part in any of them.
+    """Plans some lowered programs.
 
     BLAS's threads and ours would compete for the cores. So programs either keep all their
     products, or hand BLAS all but the small ones and run on one core themselves.
@@ -49,33 +49,45 @@ class Planner:
 
     def __init__(self, programs: Sequence[Program], target: Target) -> None:
         self._target = target
-        self._largest = _largest_product(target)
-        self.is_whole = all(is_view(s) or self.is_native(s) for p in programs for s in p.steps)
-        if not self.is_whole:
+        self._largest = largest_product(target)
+        products = [step for program in programs for step in program.steps if step.kind == "matmul"]
+        self.uses_blas = any(
+            kernels.multiplications(step) > _SMALL_PRODUCT and not self.is_native(step)
+            for step in products
+        )
+        if self.uses_blas:
             self._largest = _SMALL_PRODUCT
 
     def in_shards(self, program: Program, state: int, least_work: int) -> Program:
         """Sharded, if that suits it."""
-        if not self.is_whole:
+        if self.uses_blas:
             return program
         axes = batch_axes(program, program.inputs[state:])
         count = _shard_count(program, axes, least_work)
         sharded = shard(program, axes, count, Lowering()) if count > 1 else None
-        return program if sharded is None else sharded
+        parts = [step for step in sharded.steps if step.shard is not None] if sharded else []
+        # Helper threads cannot run NumPy.
+        return (
+            sharded if sharded and all(is_view(s) or self.is_native(s) for s in parts) else program
+        )
 
     def plan(self, program: Program, state: int, start: int) -> Plan:
         """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
         rows = row_wise(program, program.inputs[state:])
         narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
         in_vectors = cache(self._in_vectors)
-        choices = [Arrangement(program, some, in_vectors) for some in (set(), narrow, rows)]
+        ways = dict.fromkeys(map(frozenset, ((), narrow, rows)))
+        choices = [Arrangement(program, by_columns, in_vectors) for by_columns in ways]
         layouts = min(choices, key=self._cycles)
-        return Plan(layouts, schedule(layouts, partial(_fuses, layouts=layouts)), state, start)
+        tasks = schedule(layouts, partial(_fuses, layouts=layouts), self._can_stop)
+        return Plan(layouts, tasks, state, start)
+
+    def _can_stop(self, step: Var) -> bool:
+        """A check can fail, and in a step of NumPy's anything can be raised, Ctrl-C too."""
+        return step.kind == "assertion" or not self.is_native(step)
 
     def is_native(self, step: Var) -> bool:
-        return self._in_vectors(step) or (
-            step.kind == "assertion" and primitives.fits_in_vectors(step)
-        )
+        return step.kind == "assertion" or self._in_vectors(step)
 
     def _in_vectors(self, step: Var) -> bool:
         if step.kind != "matmul" or step.dtype.kind != "f" or not primitives.fits_in_vectors(step):
@@ -124,7 +136,7 @@ def _shard_count(program: Program, axes: dict[Var, int], least_work: int) -> int
     return 1
 
 
-def _largest_product(target: Target) -> int:
+def largest_product(target: Target) -> int:
     if not target.triple.startswith("x86"):  # BLAS may have matrix units there
         return _SMALL_PRODUCT
     # And here more cores than we use. We count the machine's, so a limit changes no result.

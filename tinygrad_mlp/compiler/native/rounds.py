@@ -6,6 +6,7 @@ from itertools import groupby
 
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels
+from tinygrad_mlp.compiler.native.ir import Call
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.tasks import Task
 
@@ -16,7 +17,7 @@ class Round:
     """The calls that each worker makes, in order, and how much work they come to."""
 
     def __init__(self) -> None:
-        self.calls: dict[int, list[kernels.Call]] = defaultdict(list)
+        self.calls: dict[int, list[Call]] = defaultdict(list)
         self.work: dict[int, float] = defaultdict(float)
         # By an array's address: the workers, and the tasks that several share, that touch it.
         self._readers: dict[int, set[Hashable]] = defaultdict(set)
@@ -26,7 +27,7 @@ class Round:
     def is_worth_sharing(self) -> bool:
         return sum(self.work.values()) - max(self.work.values()) >= _WORTH_HANDING_OVER
 
-    def admit(self, task: Task, calls: list[kernels.Call], plan: Plan, cores: int) -> bool:
+    def admit(self, task: Task, calls: list[Call], plan: Plan, cores: int) -> bool:
         """Add `task`, unless it would have to wait for another worker."""
         reads = {plan.home(var) for var in task.operands}
         writes = {plan.home(step) for step in task.steps if plan.is_stored(step)}

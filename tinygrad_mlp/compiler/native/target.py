@@ -25,6 +25,11 @@ class Target(NamedTuple):
     cores: int = 1
 
     @property
+    def processor(self) -> tuple[str, str, str]:
+        """All that machine code depends on, given its IR."""
+        return self.triple, self.cpu, self.features
+
+    @property
     def vector_bytes(self) -> int:
         features = self.features.split(",")
         return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
@@ -35,16 +40,20 @@ class Target(NamedTuple):
         return 16 if self.triple.startswith("x86") and self.vector_bytes < 64 else 32
 
     def machine(self) -> Any:
-        _initialize()
+        _initialize(self.triple == llvm.get_process_triple())
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=2, jit=True
         )
 
 
 @cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialize(is_host: bool) -> None:
+    if is_host:  # which is quicker
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 @cache
@@ -61,21 +70,31 @@ def parse(text: str) -> Any:
     return llvm.parse_assembly(text, llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True)))
 
 
-def load(text: str, target: Target) -> Any:
-    """Compile IR into this process. The code lives as long as the engine that is returned.
+def compile_ir(text: str, target: Target) -> bytes:
+    """Object code.
 
     The IR is written already vectorized and unrolled, so it skips LLVM's optimizer, which would
     take longer than all the rest. It skips the instruction scheduler too, which would undo the
     overlapping of long chains in order to save a few registers.
     """
-    with _llvm_in_use:
-        module = parse(text)
-        module.triple = target.triple
+    with _llvm_in_use, parse(text) as module:  # closed here, while its context is sure to exist
+        machine = _machine(target._replace(cores=1))
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        engine = llvm.create_mcjit_compiler(module, target.machine())
-        llvm.set_option("", "-enable-misched=false")
         try:
-            engine.finalize_object()
+            llvm.set_option("", "-enable-misched=false")
+            return bytes(machine.emit_object(module))
         finally:  # options hold for the whole process, and Numba may be using LLVM too
             llvm.set_option("", "-enable-misched=true")
+
+
+_machine = cache(Target.machine)
+
+
+def load(object_code: bytes, target: Target) -> Any:
+    """Bring object code into this process. It lives as long as the engine that is returned."""
+    with _llvm_in_use:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        engine.finalize_object()
         return engine

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import LINE
-from tinygrad_mlp.compiler.native.ir import Function, Module
 from tinygrad_mlp.compiler.native.trials import Trials
 from tinygrad_mlp.engine.dispatch import Array
 
@@ -30,7 +29,7 @@ WORTH_WAKING_HELPERS = 1 << 23  # for a single run, in the units of `kernels.wor
 _SPINS_BEFORE_YIELDING = 2000
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 
-_FUNCTIONS = f"""
+FUNCTIONS = f"""
 declare i32 @{_YIELD}()
 
 ; Do one piece, if one is waiting.
@@ -53,7 +52,11 @@ work:
   %job = load ptr, ptr %job_at
   %first = load i64, ptr %first_at
   %piece = sub i64 %taken, %first
-  call void %job(ptr %arena, i64 %piece)
+  %offsets = getelementptr i64, ptr %job, i64 2
+  %offset_at = getelementptr i64, ptr %offsets, i64 %piece
+  %offset = load i64, ptr %offset_at
+  %calls = getelementptr i64, ptr %job, i64 %offset
+  %status = call i64 @run(ptr %arena, ptr %calls)
   %before = atomicrmw add ptr %finished_at, i64 1 release
   ret i1 true
 none:
@@ -85,7 +88,12 @@ leave:
   ret void
 }}
 
-define internal void @share(ptr %arena, ptr %board, ptr %job, i64 %pieces) nounwind {{
+; A job's words: the board's address, how many pieces there are, and how far on their calls begin.
+define i64 @share(ptr %arena, ptr %job) nounwind {{
+  %address = load i64, ptr %job
+  %board = getelementptr i8, ptr %arena, i64 %address
+  %pieces_at = getelementptr i64, ptr %job, i64 1
+  %pieces = load i64, ptr %pieces_at
   %posted_at = getelementptr i8, ptr %board, i64 {_POSTED}
   %job_at = getelementptr i8, ptr %board, i64 {_JOB}
   %first_at = getelementptr i8, ptr %board, i64 {_FIRST}
@@ -95,7 +103,7 @@ define internal void @share(ptr %arena, ptr %board, ptr %job, i64 %pieces) nounw
   store i64 %first, ptr %first_at
   store atomic i64 %posted, ptr %posted_at release, align 8
   call void @until(ptr %arena, ptr %board, i64 {_FINISHED}, i64 %posted, i1 true)
-  ret void
+  ret i64 0
 }}
 
 define void @help(ptr %arena, ptr %board, i64 %shift) nounwind {{
@@ -106,20 +114,13 @@ define void @help(ptr %arena, ptr %board, i64 %shift) nounwind {{
 _HELP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
-def share(module: Module, caller: Function, board: int, job: str, pieces: int) -> None:
-    """Have `caller` get `job(arena, piece)` done for each piece. `board` is an arena address."""
-    module.declarations.add(_FUNCTIONS)
-    at = caller.advance("%arena", board, 1)
-    caller.do(f"call void @share(ptr %arena, ptr {at}, ptr {job}, i64 {pieces})")
-
-
 class Team:
-    """Helper threads for one compiled module."""
+    """Helper threads for some compiled programs."""
 
-    def __init__(self, engine: Any, board: int, helpers: int, work_per_step: int) -> None:
+    def __init__(self, runtime: Any, board: int, helpers: int, work_per_step: int) -> None:
         self._trials = Trials(work_per_step)
-        self._engine, self._board, self._helpers = engine, board, helpers
-        self._help = _HELP(engine.get_function_address("help"))
+        self._runtime, self._board, self._helpers = runtime, board, helpers
+        self._help = _HELP(runtime.address("help"))
 
     def run(self, arena: Array, call: Callable[[], int]) -> int:
         """Make a native call that works on `arena`, with helpers on duty until it returns."""

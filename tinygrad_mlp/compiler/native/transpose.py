@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import LINE, Place
-from tinygrad_mlp.compiler.native.ir import Function, Vector
+from tinygrad_mlp.compiler.native.ir import Function, Kernel, Vector
 from tinygrad_mlp.compiler.native.target import Target
 
 _CACHED_BYTES = 1 << 15
@@ -17,8 +17,8 @@ def crosses(source: tuple[int, ...], out: tuple[int, ...]) -> bool:
     return len(out) == 2 and 0 not in source + out and source[1 - out.index(1)] == 1
 
 
-def transpose_kernel(source: Place, out: Place, target: Target) -> Function:
-    """A function of (source, out). `source` has adjacent elements along the slow axis of `out`."""
+def transpose_kernel(source: Place, out: Place, target: Target) -> Kernel:
+    """A kernel of (source, out). `source` has adjacent elements along the slow axis of `out`."""
     if out.strides[1] != 1:
         source, out = source.transposed(), out.transposed()
     function, dtype = Function(), out.dtype
@@ -32,22 +32,21 @@ def transpose_kernel(source: Place, out: Place, target: Target) -> Function:
     for left, across, width in _pieces(columns, widths):
         with function.loop(across) as j:
             column = function.index(left, j, width)
-            read = function.advance("%p0", column, source_step)
+            read = function.leap("%p0", column, source_step)
             write = function.advance("%p1", column, size)
             for top, down, height in _pieces(rows, [side]):
                 with function.loop(down) as i:
                     row = function.index(top, i, height)
                     block = function.advance(read, row, size)
-                    at = function.advance(write, row, out_step)
+                    at = function.leap(write, row, out_step)
                     if height == side and width % side == 0:
                         lines = _turned(function, block, source_step, dtype, width)
                     else:
                         starts = [function.advance(block, k, size) for k in range(height)]
                         lines = [function.load(p, dtype, width, source.strides[1]) for p in starts]
                     for k, line in enumerate(lines):
-                        line.store(function.advance(at, k, out_step))
-    function.do("ret void")
-    return function
+                        line.store(function.leap(at, k, out_step))
+    return function.kernel(2)
 
 
 def _pieces(length: int, sizes: list[int]) -> list[tuple[int, int, int]]:
