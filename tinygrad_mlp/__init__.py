@@ -9,6 +9,7 @@ from tinygrad_mlp.compiler.trace import TraceError
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import no_grad
+from tinygrad_mlp.engine.spellings import FUNCTIONS as _SPELLINGS
 from tinygrad_mlp.engine.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_mlp.engine.user_op import define_op
 from tinygrad_mlp.nn.batch_norm import BatchNorm
@@ -67,7 +68,8 @@ def __getattr__(name: str) -> Any:
         if name == module or name in names:
             loaded = import_module(f"{__name__}.{module}")
             return loaded if name == module else getattr(loaded, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    remedy = f". Write {_SPELLINGS[name]}." if name in _SPELLINGS else ""
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{remedy}")
 
 
 def __dir__() -> list[str]:

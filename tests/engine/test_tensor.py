@@ -166,15 +166,14 @@ def test_values_may_leave_where_no_gradient_is_at_stake():
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (np.sort, "numpy.sort"),
-        (np.linalg.inv, "numpy.linalg.inv"),
-        (np.arcsinh, "arcsinh"),
-        (np.add.accumulate, "add.accumulate"),
-        (np.where, "numpy.where"),
+        (np.fft.fft, "numpy.fft.fft"),
+        (np.linalg.eig, "numpy.linalg.eig"),
+        (np.spacing, "spacing"),
+        (np.subtract.accumulate, "subtract.accumulate"),
         (lambda t: np.exp(t, where=True), "where="),
         (lambda t: np.sum(t, initial=1), "initial"),
         (lambda t: t.reshape(4, order="F"), "order"),
-        (lambda t: np.linalg.norm(t, "nuc"), "nuc"),
+        (lambda t: np.pad(t, 1, "empty"), "empty"),
         (lambda t: np.einsum(t, [0, 1]), "einsum"),
     ],
 )

@@ -18,12 +18,13 @@ from finite_differences import (
 from op_table import CASES, TABLE
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS
+from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, SCIPY_UFUNCS
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
 from tinygrad_mlp.ops.define import OPS
 
 ROUNDING = {np.float64: 1e-13, np.float32: 1e-5}
 FLOAT_CASES = [case for case in CASES if case.expected(*case.inputs()).dtype.kind == "f"]
+FUNCTIONS = {*(function.__name__ for function in IMPLEMENTATIONS), *SCIPY_UFUNCS}
 RULES = [(name, k) for name, op in OPS.items() for k, rule in enumerate(op.rules) if rule]
 
 
@@ -42,13 +43,13 @@ def assert_same(actual, expected, dtype):
 
 
 def test_every_op_and_numpy_function_has_a_row():
-    assert {*OPS, *(function.__name__ for function in IMPLEMENTATIONS)} == set(TABLE)
+    assert {*OPS, *FUNCTIONS} == set(TABLE)
 
 
 def test_the_manual_lists_every_numpy_function():
-    page = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "numpy.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`(?:linalg\.)?(\w+)`", page))
-    assert {function.__name__ for function in IMPLEMENTATIONS} - listed == {"getitem"}
+    assert FUNCTIONS - listed == {"getitem"}
 
 
 def test_each_op_is_run_by_its_own_row():

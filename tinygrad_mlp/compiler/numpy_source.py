@@ -17,7 +17,7 @@ from tinygrad_mlp.compiler.canonical import COMBINERS
 from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.sums import accumulator, sum_over
+from tinygrad_mlp.engine.sums import accumulator, is_long_product, long_product, sum_over
 
 _NARROW = 12  # rows shorter than this leave NumPy's loops more overhead than work
 _SMALL_PRODUCT = 1 << 18  # multiplications; np.dot starts sooner, but first zeroes its result
@@ -69,7 +69,10 @@ class Source:
         elif step.kind in ("astype", "copy"):
             self._lines.append(f"{self._name(out)}[...] = {self._name(args[0])}")
         elif step.kind == "matmul" and all(arg.ndim == 2 for arg in step.args):
-            self._add_product(args[0], args[1], out)
+            if is_long_product(*step.args):
+                self._call(long_product, *args, into=out)
+            else:
+                self._add_product(args[0], args[1], out)
         elif step.kind == "sum" and _needs_wider_total(step):
             self._call(sum_over, args[0], step.settings["axis"], True, into=out)
         elif step.kind == "sum" and step.dtype.kind == "f" and _is_small_matrix(args[0]):

@@ -14,7 +14,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.core import Op, Tensor
-from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, NumpyLike, Settings, Value
+from tinygrad_mlp.engine.dispatch import NumpyLike, Settings, Value, implementation_of
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.user_op import UserOp
@@ -52,7 +52,7 @@ class Tracer(NumpyLike):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if interpreter.get() is not self.tracing:
             _refuse("a value kept from an earlier trace", "Return it rather than storing it")
-        is_foreign = ufunc not in IMPLEMENTATIONS and ufunc.nout == 1
+        is_foreign = implementation_of(ufunc) is None and ufunc.nout == 1
         if is_foreign and method == "__call__" and not kwargs:
             return _foreign_ufunc(ufunc)(*args)
         return super().__array_ufunc__(ufunc, method, *args, **kwargs)

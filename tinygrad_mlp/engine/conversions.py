@@ -22,6 +22,7 @@ from tinygrad_mlp.engine.dispatch import (
 from tinygrad_mlp.engine.mode import in_rule, recording, transform
 from tinygrad_mlp.engine.ownership import Holder
 from tinygrad_mlp.engine.sites import Site
+from tinygrad_mlp.engine.spellings import METHODS, missing_method, scipy_remedy
 
 _READY = (float, int, np.generic, NumpyLike, str, type(None))
 
@@ -161,11 +162,14 @@ class Conversions(Holder):
     __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        self.refuse_to_drop_gradient(
-            "Turning a Tensor into an ndarray",
-            "Write `array @ t` for `array.dot(t)`, np.stack([t, u]) for a list of Tensors, "
-            "np.where or np.concatenate for `array[...] = t`, and leave out np.asarray",
-        )
+        if self.requires_grad:
+            self.refuse_to_drop_gradient(
+                "Turning a Tensor into an ndarray",
+                scipy_remedy()
+                or "Write np.stack([t, u]) for np.array([t, u]) or any other list of Tensors, "
+                "`array @ t` for `array.dot(t)`, t * np.ones(shape) for np.full(shape, t), "
+                "np.where or np.concatenate for `array[...] = t`, and leave out np.asarray",
+            )
         return np.array(self.value, dtype)
 
     def __float__(self) -> float:
@@ -210,6 +214,9 @@ class Conversions(Holder):
         if self.name is not None:
             parts.append(f"name={self.name!r}")
         return f"{type(self).__name__}({', '.join(parts)})"
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in METHODS]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle is a leaf: it takes the values, and leaves the graph behind."""
@@ -278,6 +285,10 @@ class Conversions(Holder):
                 )
             if call := transform.get():
                 call.released.append((self.origin, Site.here()))
+
+
+for _name in METHODS:
+    setattr(Conversions, _name, missing_method(_name))
 
 
 class _Retired:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from numbers import Real
 from operator import eq, getitem, ne
@@ -16,12 +17,15 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygrad_mlp.engine.spellings import refuse_torch_keywords
+
 Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any  # anything that ops accept: an ndarray, a number or a NumpyLike
 Settings: TypeAlias = dict[str, Any]  # the keyword arguments of an op, such as axis=
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}  # by name, so that we need not import SciPy
 
 
 class NotRecordableError(TypeError):
@@ -38,11 +42,19 @@ def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Fun
     return register
 
 
+def implementation_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """What a function of NumPy's, or a ufunc of SciPy's, means for Tensors."""
+    if function in IMPLEMENTATIONS:
+        return IMPLEMENTATIONS[function]
+    is_scipys = getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+    return SCIPY_UFUNCS.get(function.__name__) if is_scipys else None
+
+
 def is_elementwise_ufunc(function: object) -> bool:
     return isinstance(function, np.ufunc) and function.signature is None  # matmul has a signature
 
 
-def _unsupported(what: str) -> NotRecordableError:
+def unsupported(what: str) -> NotRecordableError:
     return NotRecordableError(
         f"{what} is not supported on Tensors. Write it with supported functions, or give it a "
         "derivative with tg.define_op; if no gradient is needed, pass tensor.numpy()."
@@ -50,20 +62,23 @@ def _unsupported(what: str) -> NotRecordableError:
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    implementation = IMPLEMENTATIONS.get(function)
+    implementation = implementation_of(function)
     if implementation is None:
-        raise _unsupported(_name(function))
+        raise unsupported(_name(function))
     try:
         return implementation(*args, **kwargs)
     except TypeError:
+        refuse_torch_keywords(kwargs)
         try:
             inspect.signature(implementation).bind(*args, **kwargs)
         except TypeError as mismatch:
-            raise _unsupported(f"{_name(function)} with these arguments ({mismatch})") from None
+            raise unsupported(f"{_name(function)} with these arguments ({mismatch})") from None
         raise
 
 
 def _name(function: Callable[..., Any]) -> str:
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        return f"{_name(ufunc)}.{function.__name__}"
     module = getattr(function, "__module__", None)
     return f"{module}.{function.__name__}" if module else function.__name__
 
@@ -125,11 +140,12 @@ class NumpyLike:
         if method == "__call__" and not kwargs and ufunc in IMPLEMENTATIONS:
             return IMPLEMENTATIONS[ufunc](*args)
         if "out" in kwargs:
-            raise _unsupported(
+            raise unsupported(
                 f"{_name(ufunc)} with out=, as in `array += tensor` (write `a = a + tensor`),"
             )
-        name = _name(ufunc) if method == "__call__" else f"{_name(ufunc)}.{method}"
-        raise _unsupported(f"{name} with {', '.join(kwargs)}=" if kwargs else name)
+        if method == "__call__" and kwargs:
+            raise unsupported(f"{_name(ufunc)} with {', '.join(kwargs)}=")
+        return _call(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _call(function, args, kwargs)
@@ -161,6 +177,10 @@ class NumpyLike:
     ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     astype, copy, clip = _method(np.astype), _method(np.copy), _method(np.clip)
+    round, cumprod, argsort = _method(np.round), _method(np.cumprod), _method(np.argsort)
+    nonzero, searchsorted = _method(np.nonzero), _method(np.searchsorted)
+    argpartition, conj = _method(np.argpartition), _method(np.conjugate)
+    real = property(_method(np.real))
     T = property(_method(np.transpose))
     mT = property(_method(np.matrix_transpose))  # noqa: N815
 

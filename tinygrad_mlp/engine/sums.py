@@ -42,6 +42,22 @@ def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Val
     return _add_up(array, axes, keepdims=keepdims)
 
 
+def is_long_product(x: Value, y: Value) -> bool:
+    """Whether BLAS would keep a long running total for these matrices, as it does with a vector."""
+    terms, columns = y.shape
+    if terms <= _FLOAT32_TERMS or min(x.shape[0], columns) != 1:
+        return False
+    return bool(x.dtype == y.dtype == np.float32 and x.shape[1] == terms)
+
+
+def long_product(x: Value, y: Value) -> Value:
+    """`x @ y`, from blocks of terms whose totals are added in float64."""
+    count, rest = divmod(len(y), _FLOAT32_TERMS)
+    left = x[:, rest:].reshape(len(x), count, _FLOAT32_TERMS).swapaxes(0, 1)
+    right = y[rest:].reshape(count, _FLOAT32_TERMS, y.shape[1])
+    return (_add_up(left @ right, 0, _FLOAT64) + x[:, :rest] @ y[:rest]).astype(x.dtype)
+
+
 def _is_added_in_pairs(array: Value, axes: tuple[int, ...]) -> bool:
     are_last = not axes or min(axes) + len(axes) == array.ndim
     return are_last and bool(array.flags.c_contiguous)

@@ -3,32 +3,28 @@
 Importing a family registers it with NumPy's dispatch. Begin with essentials.py.
 """
 
-from tinygrad_mlp.ops import (
+from tinygrad_mlp.ops import (  # noqa: F401
     activations,
+    determinants,
+    editing,
     einsum,
     elementwise,
     essentials,
     indexing,
+    linalg,
     logic,
+    missing,
     norms,
+    numerical,
     prod,
     products,
     reductions,
     shapes,
     softmax,
+    sorting,
+    special,
+    spectra,
+    trigonometry,
+    ufunc_methods,
+    windows,
 )
-
-__all__ = [
-    "activations",
-    "einsum",
-    "elementwise",
-    "essentials",
-    "indexing",
-    "logic",
-    "norms",
-    "prod",
-    "products",
-    "reductions",
-    "shapes",
-    "softmax",
-]

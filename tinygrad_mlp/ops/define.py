@@ -17,6 +17,7 @@ class BuiltInOp(Op):
     elementwise: each element of the result depends on the matching element of each argument.
     primitive: it is a step of a traced Program. Any other op is traced through its `forward`.
     picks_elements: its rule asks only for the first argument's shape, which spares a snapshot.
+    spelling: how printed source calls a primitive, if `forward` only wraps that function.
     """
 
     is_built_in = True
@@ -29,10 +30,11 @@ class BuiltInOp(Op):
         elementwise: bool = False,
         primitive: bool = False,
         picks_elements: bool = False,
+        spelling: str | None = None,
     ) -> None:
         super().__init__(name, forward, rules)
         self.is_elementwise, self.is_primitive = elementwise, primitive
-        self.picks_elements = picks_elements
+        self.picks_elements, self.spelling = picks_elements, spelling
         OPS[name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,13 +58,15 @@ def ufunc_op(ufunc: np.ufunc, *rules: Rule | None, kind: type[BuiltInOp] = Built
 
 
 class JoiningOp(BuiltInOp):
-    """A primitive of any number of inputs, which share `rule(position, grad, inputs, **settings)`.
+    """An op of any number of inputs, which share `rule(position, grad, inputs, **settings)`.
 
     The inputs stay in one sequence, since unpacking n arguments n times would be n * n work.
     """
 
-    def __init__(self, name: str, forward: Callable[..., Value], rule: Rule) -> None:
-        super().__init__(name, forward, primitive=True)
+    def __init__(
+        self, name: str, forward: Callable[..., Value], rule: Rule, *, primitive: bool = True
+    ) -> None:
+        super().__init__(name, forward, primitive=primitive)
         self.rules = _ForEveryPosition([rule])
 
     def pull_back(

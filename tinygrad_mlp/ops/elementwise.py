@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value, implements
+from tinygrad_mlp.engine.conversions import as_operand
+from tinygrad_mlp.engine.dispatch import Value, as_value, implements
 from tinygrad_mlp.ops.define import op, ufunc_op
 
 subtract = ufunc_op(np.subtract, lambda grad, out, x, y: grad, lambda grad, out, x, y: -grad)
@@ -23,29 +24,17 @@ remainder = ufunc_op(
 negative = ufunc_op(np.negative, lambda grad, out, x: -grad)
 square = ufunc_op(np.square, lambda grad, out, x: grad * 2 * x)
 sqrt = ufunc_op(np.sqrt, lambda grad, out, x: grad / (2 * out))
+cbrt = ufunc_op(np.cbrt, lambda grad, out, x: grad / (3 * out * out))
 reciprocal = ufunc_op(np.reciprocal, lambda grad, out, x: -grad * out * out)
 
 exp = ufunc_op(np.exp, lambda grad, out, x: grad * out)
+exp2 = ufunc_op(np.exp2, lambda grad, out, x: grad * out * math.log(2))
 expm1 = ufunc_op(np.expm1, lambda grad, out, x: grad * np.exp(x))
 log = ufunc_op(np.log, lambda grad, out, x: grad / x)
 log1p = ufunc_op(np.log1p, lambda grad, out, x: grad / (1 + x))
 log2 = ufunc_op(np.log2, lambda grad, out, x: grad / x / math.log(2))
 log10 = ufunc_op(np.log10, lambda grad, out, x: grad / math.log(10) / x)
-sin = ufunc_op(np.sin, lambda grad, out, x: grad * np.cos(x))
-cos = ufunc_op(np.cos, lambda grad, out, x: -grad * np.sin(x))
-tan = ufunc_op(np.tan, lambda grad, out, x: grad * (1 + out * out))
-sinh = ufunc_op(np.sinh, lambda grad, out, x: grad * np.cosh(x))
-cosh = ufunc_op(np.cosh, lambda grad, out, x: grad * np.sinh(x))
-
-
-def _arctan_rule(grad: Value, out: Value, x: Value) -> Value:
-    """`grad / (1 + x * x)`. Far from 0 it is written in `1 / x`, whose square cannot overflow."""
-    is_far = abs(x) > 1
-    inverse = 1 / np.where(is_far, x, 1)
-    return grad * inverse * inverse / (1 + np.square(np.where(is_far, inverse, x)))
-
-
-arctan = ufunc_op(np.arctan, _arctan_rule)
+heaviside = ufunc_op(np.heaviside, None, lambda grad, out, x, at_zero: np.where(x == 0, grad, 0))
 
 # The slope at a corner is 0 by convention. Differentiating the convention would give x**2, written
 # as abs(x)**2, a second derivative of 0. So this op, which sets the slope, has NaN for its own.
@@ -119,22 +108,30 @@ cast = op(
 )
 
 
-@implements(np.fabs)
-def _fabs(x: Value) -> Value:
-    return absolute(x if x.dtype.kind == "f" else x.astype(np.result_type(x.dtype, np.float16)))
+def inexact(x: Value) -> Value:
+    """`x` in the floats that a ufunc would choose for it."""
+    return x if x.dtype.kind == "f" else x.astype(np.result_type(x.dtype, np.float16))
+
+
+implements(np.fabs)(lambda x: absolute(inexact(x)))
 
 
 @implements(np.where)
-def _where(condition: Value, x: Value = None, y: Value = None) -> Value:
-    if x is None or y is None:
-        raise NotRecordableError(
-            "numpy.where with one argument is not supported on Tensors. Index with the mask "
-            "itself, pass mask.numpy(), or use tg.define_op."
-        )
-    return where(condition, x, y)
+def _where(condition: Value, *choices: Value) -> Value:
+    if len(choices) not in (0, 2):
+        raise ValueError("where needs both of the values to choose from, or neither.")
+    return where(condition, *choices) if choices else np.nonzero(condition)
 
 
-@implements(np.copy, np.positive)
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Value = 0) -> Value:
+    chosen = as_operand(default)
+    for condition, choice in reversed([*zip(condlist, choicelist, strict=True)]):
+        chosen = where(condition, choice, chosen)
+    return chosen
+
+
+@implements(np.copy, np.positive, np.conjugate, np.real)
 def _copy(a: Value) -> Value:
     return copy(a)
 

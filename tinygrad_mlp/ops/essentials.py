@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.ops.define import op, ufunc_op
 from tinygrad_mlp.ops.matrices import ProductOp, left_share, product, right_share
-from tinygrad_mlp.ops.reductions import mean
+from tinygrad_mlp.ops.reductions import mean, widened
 from tinygrad_mlp.ops.softmax import expected, shifted_down, softmax_op
 
 # A sum moves as fast as either term, so both get all of the gradient. Where a bias was broadcast
@@ -56,7 +56,7 @@ def _cross_entropy_rule(
     grad: Value, out: Value, logits: Value, targets: Value, average: bool = False
 ) -> Value:
     """The derivative of the first term above is softmax(logits), and of the second, the targets."""
-    per_row = grad / math.prod(logits.shape[:-1]) if average else grad[..., None]
+    per_row = widened(grad) / math.prod(logits.shape[:-1]) if average else grad[..., None]
     return per_row * (softmax_op(logits, axis=-1) - targets)
 
 

@@ -35,7 +35,7 @@ def fill(key: Key, arrays: Iterator[Any]) -> Key:
 
 
 @dataclass(slots=True)
-class _Picked(Patch):
+class Picked(Patch):
     """The gradient of `x[key]` with respect to `x`: `grad` at `key`, and zero elsewhere."""
 
     grad: Value
@@ -59,7 +59,7 @@ class _Picked(Patch):
 index = op(
     "index",
     lambda x, *arrays, key: x[fill(key, iter(arrays)) if arrays else key],
-    lambda grad, out, x, *arrays, key: _Picked(grad, key, arrays, x.shape),
+    lambda grad, out, x, *arrays, key: Picked(grad, key, arrays, x.shape),
     primitive=True,
     picks_elements=True,
 )
@@ -119,7 +119,7 @@ def _index_array(indices: Any) -> Value:
 
 
 @implements(np.take)
-def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
+def take(a: Value, indices: Value, axis: int | None = None) -> Value:
     a, axis = flat_unless(axis, a)
     indices = _index_array(indices)
     is_mask = indices.dtype == bool  # to `take` these are the numbers 0 and 1
@@ -139,18 +139,29 @@ def _take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value
 @implements(np.repeat)
 def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
     a, axis = flat_unless(axis, a)
-    return _take(a, np.arange(a.shape[axis]).repeat(repeats), axis)
+    return take(a, np.arange(a.shape[axis]).repeat(repeats), axis)
 
 
 @implements(np.tile)
 def _tile(A: Value, reps: Any) -> Value:  # noqa: N803
-    return _take(A, np.tile(np.arange(A.size).reshape(A.shape), reps))
+    return take(A, np.tile(np.arange(A.size).reshape(A.shape), reps))
 
 
 @implements(np.flip)
 def _flip(m: Value, axis: Any = None) -> Value:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if k in axes else None) for k in range(m.ndim))]
+
+
+implements(np.flipud)(lambda m: _flip(m, 0))
+implements(np.fliplr)(lambda m: _flip(m, 1))
+
+
+@implements(np.rot90)
+def _rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    flipped = _flip(m, [(), second, (first, second), first][k % 4])
+    return flipped.swapaxes(first, second) if k % 2 else flipped
 
 
 def _splitter(split: Any) -> None:
@@ -163,11 +174,23 @@ def _splitter(split: Any) -> None:
 
 _splitter(np.split)
 _splitter(np.array_split)
+implements(np.vsplit)(lambda ary, indices_or_sections: np.split(ary, indices_or_sections, 0))
+implements(np.dsplit)(lambda ary, indices_or_sections: np.split(ary, indices_or_sections, 2))
+implements(np.hsplit)(
+    lambda ary, indices_or_sections: np.split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+)
 
 
 @implements(np.diff)
-def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
+def _diff(
+    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
+) -> Value:
+    a = as_value(a)
     axis = normalize_axis_index(axis, a.ndim)
+    if n and (prepend is not None or append is not None):
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        parts = [as_value(part) for part in (prepend, a, append) if part is not None]
+        a = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
     if n < 0:
         raise ValueError(f"The order of diff must not be negative, as {n} is.")
     difference = np.not_equal if a.dtype == bool else np.subtract
@@ -197,4 +220,4 @@ def _diag(v: Value, k: int = 0) -> Value:
         raise ValueError(f"diag needs a vector or a matrix, not shape {v.shape}.")
     steps, side = np.arange(len(v)), len(v) + abs(k)
     places = (steps + max(-k, 0), steps + max(k, 0))
-    return _Picked(v, (Slot.ARRAY, Slot.ARRAY), places, (side, side)).dense()
+    return Picked(v, (Slot.ARRAY, Slot.ARRAY), places, (side, side)).dense()

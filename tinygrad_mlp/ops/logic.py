@@ -16,7 +16,8 @@ for _ufunc in (
     *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal),
     *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.right_shift),
-    *(np.isfinite, np.isinf, np.isnan, np.sign, np.floor, np.ceil, np.rint, np.floor_divide),
+    *(np.isfinite, np.isinf, np.isnan, np.sign, np.floor, np.ceil, np.rint, np.trunc),
+    np.floor_divide,
 ):
     ufunc_op(_ufunc)
 
@@ -37,6 +38,26 @@ def _along_axis(function: Callable[..., Any]) -> None:
 
 for _function in (np.argmax, np.argmin, np.any, np.all, np.count_nonzero):
     _along_axis(_function)
+
+
+@implements(np.round, np.around)
+def _round(a: Value, decimals: int = 0) -> Value:
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return a.copy()
+    if decimals == 0:
+        return np.rint(a)
+    scale = 10.0 ** abs(int(decimals))
+    rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    return rounded.astype(a.dtype)
+
+
+def _positions(function: Callable[..., Any]) -> None:
+    """How many there are depends on the values, so these give ndarrays and cannot be traced."""
+    implements(function)(lambda a: function(np.asarray(a != 0)))
+
+
+for _search in (np.nonzero, np.flatnonzero, np.argwhere):
+    _positions(_search)
 
 
 @implements(np.isclose)

@@ -5,14 +5,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Settings, Value
+from tinygrad_mlp.engine.sums import accumulator, is_long_product, long_product
 from tinygrad_mlp.ops.define import BuiltInOp
 
 
 def product(x: Value, y: Value) -> Value:
     """`x @ y`. On two small matrices, `dot` takes half the time."""
-    are_matrices = type(x) is type(y) is np.ndarray and x.ndim == y.ndim == 2
-    # `dot` treats a 1 x 1 operand as a scale, and BLAS scales even NaN by 0 to 0.
-    return x.dot(y) if are_matrices and x.size > 1 and y.size > 1 else x @ y
+    if not type(x) is type(y) is np.ndarray or not (0 < x.ndim <= 2 and 0 < y.ndim <= 2):
+        return x @ y
+    if x.ndim == y.ndim == 2:
+        if is_long_product(x, y):
+            return long_product(x, y)
+        # `dot` treats a 1 x 1 operand as a scale, and BLAS scales even NaN by 0 to 0.
+        return x.dot(y) if x.size > 1 and y.size > 1 else x @ y
+    if accumulator(y.dtype, len(y)) is y.dtype:
+        return x @ y
+    return product(np.atleast_2d(x), y if y.ndim == 2 else y[:, None]).reshape(
+        x.shape[:-1] + y.shape[1:]
+    )
 
 
 class ProductOp(BuiltInOp):
@@ -29,12 +39,12 @@ def left_share(grad: Value, x: Value, y: Value) -> Value:
         return grad[..., None] * y
     if x.ndim == 1 and y.ndim > 2:
         grad = grad[..., None, :]
-    return grad @ y.mT
+    return product(grad, y.mT)
 
 
 def right_share(grad: Value, x: Value, y: Value) -> Value:
     if x.ndim == 1:
         return grad * x if y.ndim == 1 else x[:, None] * grad[..., None, :]
     if y.ndim == 1:
-        return grad @ x if x.ndim == 2 else grad[..., None, :] @ x
+        return product(grad, x) if x.ndim == 2 else grad[..., None, :] @ x
     return x.mT @ grad

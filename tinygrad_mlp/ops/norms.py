@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value, implements
+from tinygrad_mlp.engine.dispatch import Value, as_value, implements
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.elementwise import corner
 from tinygrad_mlp.ops.logic import assertion
@@ -18,6 +18,7 @@ from tinygrad_mlp.ops.reductions import (
     as_axis,
     axes_of,
     count,
+    in_dtype,
     line_up,
     narrowed,
     summed,
@@ -75,11 +76,12 @@ def _norm_of_floats(x: Value, ord: Any, axes: tuple[int, ...], keepdims: bool) -
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
         sums = abs(x).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
         return _extreme(sums, ord, axes, keepdims)
+    if len(axes) == 2 and ord in (2, -2, "nuc"):
+        sizes = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        norm = sizes.sum(-1) if ord == "nuc" else _extreme(sizes, ord, (-1,), False)
+        return np.expand_dims(norm, axes) if keepdims else norm
     if len(axes) != 1 or isinstance(ord, str):
-        raise NotRecordableError(
-            f"numpy.linalg.norm with ord={ord!r} over {len(axes)} axes is not supported on "
-            "Tensors. Give it a derivative with tg.define_op."
-        )
+        raise ValueError(f"There is no norm with ord={ord!r} over {len(axes)} axes.")
     if ord in (np.inf, -np.inf):
         return _extreme(abs(x), ord, axes, keepdims)
     if ord in (0, 1):
@@ -100,13 +102,21 @@ def _deviations(a: Value, axis: Axis, ddof: float) -> tuple[Value, float]:
 
 
 @implements(np.var)
-def _var(a: Value, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
+def _var(
+    a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Value:
+    if dtype is not None:
+        return in_dtype(dtype, _var, a, axis=axis, ddof=ddof, keepdims=keepdims)
     deviations, freedom = _deviations(a, axis, ddof)
     return narrowed(np.square(deviations).sum(axis, keepdims=keepdims) / freedom, a.dtype)
 
 
 @implements(np.std)
-def _std(a: Value, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
+def _std(
+    a: Value, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Value:
+    if dtype is not None:
+        return in_dtype(dtype, _std, a, axis=axis, ddof=ddof, keepdims=keepdims)
     if count(a, axis) == 1:  # 0 for any number, so it has no corner
         return _var(a, axis, ddof=ddof, keepdims=keepdims)
     deviations, freedom = _deviations(a, axis, ddof)

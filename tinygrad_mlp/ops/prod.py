@@ -4,14 +4,17 @@ The usual rule, `out / x`, fails at zeros, so the others are really multiplied. 
 are set aside first, so that nothing overflows or underflows on the way to a result that fits.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Value, implements
 from tinygrad_mlp.ops.define import op
-from tinygrad_mlp.ops.reductions import Axis, axes_of, count
+from tinygrad_mlp.ops.reductions import Axis, gathered_in_front, in_dtype
+from tinygrad_mlp.ops.shapes import flat_unless
 
 
-def _product_of_others(factors: Value) -> Value:
+def _others_in_pairs(factors: Value) -> Value:
     """For each row, the product of all other rows: its neighbour, times all other pairs."""
     length, one = len(factors), np.ones((1, *factors.shape[1:]), factors.dtype)
     if length == 1:
@@ -19,7 +22,7 @@ def _product_of_others(factors: Value) -> Value:
     if length % 2:
         factors = np.concatenate([factors, one])
     left, right = factors[0::2], factors[1::2]
-    other_pairs = _product_of_others(left * right)
+    other_pairs = _others_in_pairs(left * right)
     others = np.stack([right * other_pairs, left * other_pairs], axis=1)
     return others.reshape(factors.shape)[:length]
 
@@ -42,27 +45,48 @@ def _times_power_of_two(x: Value, exponent: Value) -> Value:
 
 def _prod_of_rows(factors: Value) -> Value:
     if factors.dtype.kind != "f":
-        return factors[0] * _product_of_others(factors)[0]
+        return factors[0] * _others_in_pairs(factors)[0]
     mantissas, exponents = _split(factors)
-    product = mantissas[0] * _product_of_others(mantissas)[0]
+    product = mantissas[0] * _others_in_pairs(mantissas)[0]
     return _times_power_of_two(product, exponents.sum(axis=0)).astype(factors.dtype)
 
 
-def _prod_rule(grad: Value, out: Value, factors: Value) -> Value:
+def product_of_others(factors: Value) -> Value:
+    """For each row, the product of all other rows, in float64."""
     mantissas, exponents = _split(factors)
-    others = _product_of_others(mantissas)
-    return grad * _times_power_of_two(others, exponents.sum(axis=0) - exponents)
+    return _times_power_of_two(_others_in_pairs(mantissas), exponents.sum(axis=0) - exponents)
 
 
-prod = op("prod", _prod_of_rows, _prod_rule)
+prod = op("prod", _prod_of_rows, lambda grad, out, factors: grad * product_of_others(factors))
 
 
 @implements(np.prod)
-def _prod(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
-    axes = axes_of(a, axis)
-    kept = [k for k in range(a.ndim) if k not in axes]
-    shape = [1 if k in axes else n for k, n in enumerate(a.shape) if keepdims or k in kept]
-    factors = a.transpose([*axes, *kept]).reshape(count(a, axis), *shape)
+def _prod(a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    if dtype is not None:
+        return in_dtype(dtype, _prod, a, axis=axis, keepdims=keepdims)
+    factors = gathered_in_front(a, axis, keepdims)
     if a.dtype.kind != "f":
         factors = factors.astype(np.zeros(0, a.dtype).prod().dtype)
     return prod(factors) if len(factors) else factors.sum(axis=0) + 1
+
+
+def _cumprod_rule(grad: Value, out: Value, x: Value, axis: int) -> Value:
+    """Factor i gets the product before it, times `later[i] = grad[i] + x[i + 1] * later[i + 1]`.
+
+    That recurrence is solved without dividing, in passes that each reach twice as far.
+    """
+    later, out, x = (np.moveaxis(array, axis, 0) for array in (grad, out, x))
+    between, reach = x[1:].astype(np.float64), 1  # the product of the next `reach` factors
+    while reach < len(x):
+        later = np.concatenate([later[:-reach] + between * later[reach:], later[-reach:]])
+        between, reach = between[:-reach] * between[reach:], 2 * reach
+    return np.moveaxis(np.concatenate([later[:1], out[:-1] * later[1:]]), 0, axis)
+
+
+cumprod = op("cumprod", np.cumprod, _cumprod_rule, primitive=True)
+
+
+@implements(np.cumprod)
+def _cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    a, axis = flat_unless(axis, a)
+    return in_dtype(dtype, cumprod, a, axis=axis)

@@ -37,7 +37,7 @@ def _outer(a: Value, b: Value) -> Value:
 @implements(np.tensordot)
 def _tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     a, b = as_value(a), as_value(b)
-    left, right = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = normalize_axis_tuple(left, a.ndim), normalize_axis_tuple(right, b.ndim)
     summed = [a.shape[k] for k in left]
     if summed != [b.shape[k] for k in right]:
@@ -46,3 +46,33 @@ def _tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     rows, columns, depth = a.shape[: a.ndim - len(left)], b.shape[len(right) :], math.prod(summed)
     product = a.reshape(math.prod(rows), depth) @ b.reshape(depth, math.prod(columns))
     return product.reshape(rows + columns)
+
+
+@implements(np.vecdot)
+def _vecdot(x1: Value, x2: Value) -> Value:
+    return matmul(as_value(x1)[..., None, :], as_value(x2)[..., None])[..., 0, 0]
+
+
+@implements(np.kron)
+def _kron(a: Value, b: Value) -> Value:
+    a, b = as_value(a), as_value(b)
+    ndim = max(a.ndim, b.ndim)
+    outer, inner = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
+    a = a.reshape([length for n in outer for length in (n, 1)])
+    b = b.reshape([length for n in inner for length in (1, n)])
+    return (a * b).reshape([m * n for m, n in zip(outer, inner, strict=True)])
+
+
+@implements(np.cross, np.linalg.cross)
+def _cross(
+    a: Value, b: Value, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Value:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(as_value(a), axisa, -1), np.moveaxis(as_value(b), axisb, -1)
+    if a.shape[-1] == b.shape[-1] == 2:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    if not a.shape[-1] == b.shape[-1] == 3:
+        raise ValueError(f"cross needs two vectors of 3, or of 2, not {a.shape} and {b.shape}.")
+    shifted = a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b
+    return np.moveaxis(np.roll(shifted, -1, -1), -1, axisc)

@@ -1,6 +1,7 @@
 """Sums, means and extremes. What a reduction gathers in, its rule spreads back out."""
 
 import math
+from collections.abc import Callable
 from operator import index
 from typing import Any, TypeAlias
 
@@ -44,6 +45,21 @@ def count(x: Value, axis: Axis) -> int:
     """How many elements go into each result."""
     terms: int = x.size if axis is None else math.prod(x.shape[k] for k in axes_of(x, axis))
     return terms
+
+
+def gathered_in_front(x: Value, axis: Axis, keepdims: bool) -> Value:
+    """`x` with the axes to be reduced as one first axis, and then the shape of the result."""
+    axes = axes_of(x, axis)
+    kept = [k for k in range(x.ndim) if k not in axes]
+    shape = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k in kept]
+    return x.transpose([*axes, *kept]).reshape(count(x, axis), *shape)
+
+
+def in_dtype(dtype: Any, function: Callable[..., Value], a: Value, **settings: Any) -> Value:
+    """`function(a)`, under the `dtype=` of a NumPy reduction."""
+    if dtype is None:
+        return function(a, **settings)
+    return function(a.astype(dtype), **settings).astype(dtype)
 
 
 def widened(x: Value) -> Value:
@@ -93,7 +109,17 @@ def _running_total(x: Value, axis: int) -> Value:
     return np.cumsum(x, axis, accumulator(x.dtype, x.shape[axis])).astype(x.dtype, copy=False)
 
 
-def _reduction(reduce: Op, *numpy_functions: Any) -> Op:
+def _accumulation(reduce: Op, numpy_function: Any) -> Op:
+    @implements(numpy_function)
+    def implementation(
+        a: Value, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
+    ) -> Value:
+        return in_dtype(dtype, reduce, a, axis=as_axis(axis), keepdims=keepdims)
+
+    return reduce
+
+
+def _extreme(reduce: Op, *numpy_functions: Any) -> Op:
     @implements(*numpy_functions)
     def implementation(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
         return reduce(a, axis=as_axis(axis), keepdims=keepdims)
@@ -101,10 +127,10 @@ def _reduction(reduce: Op, *numpy_functions: Any) -> Op:
     return reduce
 
 
-total = _reduction(op("sum", summed, _sum_rule, primitive=True), np.sum)
-mean = _reduction(op("mean", _mean, _mean_rule), np.mean)
-largest = _reduction(op("max", np.maximum.reduce, _extreme_rule, primitive=True), np.max, np.amax)
-smallest = _reduction(op("min", np.minimum.reduce, _extreme_rule, primitive=True), np.min, np.amin)
+total = _accumulation(op("sum", summed, _sum_rule, primitive=True), np.sum)
+mean = _accumulation(op("mean", _mean, _mean_rule), np.mean)
+largest = _extreme(op("max", np.maximum.reduce, _extreme_rule, primitive=True), np.max, np.amax)
+smallest = _extreme(op("min", np.minimum.reduce, _extreme_rule, primitive=True), np.min, np.amin)
 cumsum: Op = op(
     "cumsum",
     _running_total,
@@ -114,6 +140,11 @@ cumsum: Op = op(
 
 
 @implements(np.cumsum)
-def _cumsum(a: Value, axis: int | None = None) -> Value:
+def _cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
     a, axis = flat_unless(axis, a)
-    return cumsum(a, axis=axis)
+    return in_dtype(dtype, cumsum, a, axis=axis)
+
+
+@implements(np.ptp)
+def _ptp(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)

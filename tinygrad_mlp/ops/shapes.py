@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_mlp.engine.dispatch import Value, as_value, implements
+from tinygrad_mlp.engine.dispatch import NumpyLike, Value, as_value, implements
 from tinygrad_mlp.ops.define import JoiningOp, op
 
 reshape = op(
@@ -46,6 +46,18 @@ concatenate = JoiningOp(
 )
 
 
+def _stacked(*parts: Value, axis: int) -> Value:
+    if axis == 0 and not any(isinstance(part, NumpyLike) for part in parts):
+        return np.array(parts)  # several times quicker
+    shape = parts[0].shape
+    return np.concatenate([part.reshape(*shape[:axis], 1, *shape[axis:]) for part in parts], axis)
+
+
+stack = JoiningOp(
+    "stack", _stacked, lambda k, grad, parts, axis: grad[along(axis, k)], primitive=False
+)
+
+
 def _as_shape(shape: Any) -> tuple[int, ...]:
     return tuple(map(index, shape)) if np.iterable(shape) else (index(shape),)
 
@@ -58,6 +70,13 @@ def _reshape(a: Value, shape: Any) -> Value:
 @implements(np.broadcast_to)
 def _broadcast_to(array: Value, shape: Any) -> Value:
     return broadcast_to(array, shape=_as_shape(shape))
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*args: Value) -> tuple[Value, ...]:
+    arrays = [as_value(arg) for arg in args]
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    return tuple(broadcast_to(array, shape=shape) for array in arrays)
 
 
 @implements(np.ravel)
@@ -84,6 +103,12 @@ implements(np.atleast_1d)(lambda a: _at_least(1, a))
 implements(np.atleast_2d)(lambda a: _at_least(2, a))
 
 
+@implements(np.atleast_3d)
+def _atleast_3d(a: Value) -> Value:
+    a = _at_least(2, a)
+    return a[..., None] if a.ndim == 2 else a
+
+
 @implements(np.transpose)
 def _transpose(a: Value, axes: Any = None) -> Value:
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
@@ -107,6 +132,11 @@ def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
     return transpose(a, axes=np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
+@implements(np.rollaxis)
+def _rollaxis(a: Value, axis: int, start: int = 0) -> Value:
+    return transpose(a, axes=np.rollaxis(np.empty(range(a.ndim)), axis, start).shape)
+
+
 @implements(np.concatenate)
 def _concatenate(arrays: Iterable[Value], axis: int | None = 0) -> Value:
     parts = [as_value(part) for part in arrays]
@@ -125,8 +155,7 @@ def _stack(arrays: Iterable[Value], axis: int = 0) -> Value:
     shape = parts[0].shape
     if any(part.shape != shape for part in parts):
         raise ValueError("stack needs arrays that all have the same shape.")
-    axis = normalize_axis_index(axis, len(shape) + 1)
-    return _concatenate([part.reshape(*shape[:axis], 1, *shape[axis:]) for part in parts], axis)
+    return stack(*parts, axis=normalize_axis_index(axis, len(shape) + 1))
 
 
 @implements(np.hstack)
@@ -138,6 +167,11 @@ def _hstack(tup: Sequence[Value]) -> Value:
 @implements(np.vstack)
 def _vstack(tup: Sequence[Value]) -> Value:
     return _concatenate([_at_least(2, part) for part in tup], 0)
+
+
+@implements(np.dstack)
+def _dstack(tup: Sequence[Value]) -> Value:
+    return _concatenate([*map(_atleast_3d, tup)], 2)
 
 
 @implements(np.column_stack)

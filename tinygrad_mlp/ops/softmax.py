@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Value, as_float, as_value
+from tinygrad_mlp.engine.spellings import with_numpys_keywords
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.ops.reductions import Axis, as_axis, line_up, summed
@@ -68,6 +69,7 @@ log_softmax_op = op("log_softmax", _log_softmax, _log_softmax_rule)
 logsumexp_op = op("logsumexp", _logsumexp, _logsumexp_rule)
 
 
+@with_numpys_keywords
 def softmax(x: Any, axis: Axis = -1) -> Any:
     """Turn logits into probabilities that sum to one along `axis`.
 
@@ -78,12 +80,14 @@ def softmax(x: Any, axis: Axis = -1) -> Any:
     return softmax_op(x, axis=as_axis(axis)) if x.size else x.copy()
 
 
+@with_numpys_keywords
 def log_softmax(x: Any, axis: Axis = -1) -> Any:
     """The logarithm of `softmax`, accurate even where the probability underflows."""
     x = as_float(x)
     return log_softmax_op(x, axis=as_axis(axis)) if x.size else x.copy()
 
 
+@with_numpys_keywords
 def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))` without overflow."""
     return logsumexp_op(as_float(x), axis=as_axis(axis), keepdims=keepdims)

@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_mlp.compiler.printer.generalize import ARANGE, EYE, SCALAR, Symbolic
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.engine.core import Op
+from tinygrad_mlp.ops.factors import Factorization
 from tinygrad_mlp.ops.indexing import Slot
 
 
@@ -59,7 +60,7 @@ def numpy_name(op: Op) -> str | None:
     for prefix, module in (("np", np), ("np.linalg", np.linalg)):
         if vars(module).get(name) is op.forward:
             return f"{prefix}.{name}"
-    return None
+    return getattr(op, "spelling", None)
 
 
 def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
@@ -95,7 +96,10 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
             return _broadcast(step, texts[0])
         case "concatenate":
             return Code(f"np.concatenate([{', '.join(texts)}], axis={step.settings['axis']})")
-    is_numpys = step.kind in _METHODS or step.kind == "count_nonzero"
+        case "convolve" if step.ndim > 1:
+            batched = 'np.vectorize(np.convolve, signature="(n),(m),()->(k)")'
+            return _call(batched, [*texts, literal(step.settings["mode"])])
+    is_numpys = step.kind in _METHODS or step.kind in ("count_nonzero", "argsort")
     keywords = [
         f"{key}={literal(value[0] if key == 'axis' and np.shape(value) == (1,) else value)}"
         for key, value in step.settings.items()
@@ -103,7 +107,8 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     ]
     if step.kind in _METHODS:
         return _call(f"{subject}.{step.kind}", keywords)
-    return _call(numpy_name(step.op) or step.op.name, [*texts, *keywords])
+    call = _call(numpy_name(step.op) or step.op.name, [*texts, *keywords])
+    return _packed(call, step.shape[:-1]) if isinstance(step.op, Factorization) else call
 
 
 def literal(value: Any) -> str:
@@ -194,6 +199,13 @@ def _binary(symbol: str, precedence: Precedence, left: Code, right: Code) -> Cod
 
 def _call(function: str, arguments: Iterable[str]) -> Code:
     return Code(f"{function}({', '.join(arguments)})")
+
+
+def _packed(factors: Code, batch: tuple[int, ...]) -> Code:
+    if not batch:
+        return Code(f"np.concatenate({factors.text}, axis=None)")
+    rows = f"[part.reshape{literal((*batch, -1))} for part in {factors.text}]"
+    return Code(f"np.concatenate({rows}, axis=-1)")
 
 
 def _dtype_unless(usual: type, var: Var) -> list[str]:

@@ -30,7 +30,7 @@ _WIDTH = 100
 _wrapped = partial(textwrap.wrap, width=_WIDTH - 4, break_long_words=False, break_on_hyphens=False)
 _BREAK = "\0"  # a space within brackets, where a long line may be folded
 _COMMA = f",{_BREAK}"
-_RESERVED = ("np", "n", "check", "len", "list", "float", "ValueError")
+_RESERVED = ("np", "scipy", "n", "check", "len", "list", "float", "ValueError")
 _CHECK = """def check(arrays, dtype, shapes):
     for array, shape in zip(arrays, shapes):
         if (array.dtype, array.shape) != (dtype, shape):
@@ -76,8 +76,10 @@ class Writer:
             constants = ["", *remark, *constants]
         lines = map(_folded, [*self._docstring(), *opening, *self._passes()])
         body = textwrap.indent("\n".join(lines), "    ")
+        calls = (numpy_name(step.op) or "" for step in self.program.steps if step.op)
+        uses_scipy = any(call.startswith("scipy.") for call in calls)
         blocks = [
-            "\n".join(["import numpy as np", *constants]),
+            "\n".join(["import numpy as np", *["import scipy.special"] * uses_scipy, *constants]),
             f"def {self.name}({', '.join(self.parameters)}):\n{body}",
             _CHECK,
         ]

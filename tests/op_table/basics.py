@@ -1,104 +1,28 @@
-"""One row for each op and each supported NumPy function. The generic tests run every row.
-
-A row is a name and its cases. A case is a function of float arrays and the shapes to call it
-with; masks and indices are constants in the function, or computed from its arguments. The oracle
-is the same function on plain ndarrays, unless the case names another because it calls the library.
-
-    for case in CASES:
-        arrays = case.inputs(seed=0)
-        case.fn(*map(tg.Tensor, arrays))  # equals case.expected(*arrays)
-"""
+"""Arithmetic, reductions, products, shapes, indexing and activations."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 
 import numpy as np
 
 import tinygrad_mlp as tg
+from op_table.cases import (
+    POSITIVE,
+    SMALL,
+    binary,
+    case,
+    each,
+    einsum,
+    joined,
+    on_masks,
+    over_axes,
+    reduction,
+    unary,
+    with_options,
+)
 from tinygrad_mlp.ops.elementwise import corner
 from tinygrad_mlp.ops.logic import assertion
 from tinygrad_mlp.ops.normal import normal_cdf
 from tinygrad_mlp.ops.norms import unit
-
-ANY, POSITIVE, SMALL = (-2.0, 2.0), (0.5, 2.5), (-0.9, 0.9)
-
-
-@dataclass(frozen=True)
-class Case:
-    fn: Callable  # returns one array
-    shapes: tuple[tuple[int, ...], ...]
-    domain: tuple[float, float]
-    oracle: Callable | None
-    traceable: bool  # False if the result's shape, or a Python value, depends on the numbers
-    id: str = ""
-
-    def inputs(self, seed=0, dtype=np.float64):
-        rng = np.random.default_rng(seed)
-        return [np.array(rng.uniform(*self.domain, shape), dtype) for shape in self.shapes]
-
-    def expected(self, *arrays):
-        return np.asarray((self.oracle or self.fn)(*arrays))
-
-
-def case(fn, *shapes, domain=ANY, oracle=None, traceable=True):
-    return Case(fn, shapes, domain, oracle, traceable)
-
-
-def unary(fn, **options):
-    return [case(fn, shape, **options) for shape in [(2, 3), (), (0, 3)]]
-
-
-def binary(fn, **options):
-    return [
-        case(fn, (2, 3), (2, 3), **options),
-        case(fn, (2, 1, 3), (2, 1), **options),
-        case(fn, (), (), **options),
-        case(fn, (0, 3), (3,), **options),
-        case(lambda x: fn(x, 1.25), (4,), **options),
-        case(lambda x: fn(1.25, x), (4,), **options),
-    ]
-
-
-def on_masks(fn):
-    return [
-        case(lambda x, y: fn(x > 0, y > 0), *shapes)
-        for shapes in [((4, 3), (3,)), ((), ()), ((0,), (1,))]
-    ]
-
-
-def reduction(fn, oracle=None, *, tuples=True, empty=True):
-    """`tuples`: it takes several axes at once. `empty`: it has a value over no elements."""
-    calls = [((2, 3), {}), ((), {}), ((0, 3), {"axis": 1}), ((3, 2), {"axis": 0})]
-    calls += [((2, 3, 2), {"axis": -2, "keepdims": True}), ((2, 3), {"keepdims": True})]
-    if tuples:
-        calls += [((2, 3, 2), {"axis": (0, -1)}), ((3,), {"axis": ()})]
-    if empty:
-        calls += [((0, 3), {"axis": 0})]
-    return [
-        case(_with(fn, options), shape, oracle=oracle and _with(oracle, options))
-        for shape, options in calls
-    ]
-
-
-def over_axes(fn, oracle):
-    calls = [((2, 3), -1), ((2, 3), 0), ((2, 3, 2), (0, 2)), ((0, 3), -1), ((), None)]
-    return [
-        case(_with(fn, {"axis": axis}), shape, oracle=_with(oracle, {"axis": axis}))
-        for shape, axis in calls
-    ]
-
-
-def each(fn, *signatures, **options):
-    return [case(fn, *shapes, **options) for shapes in signatures]
-
-
-def einsum(subscripts, *shapes):
-    return case(lambda *operands: np.einsum(subscripts, *operands), *shapes)
-
-
-def _with(fn, options):
-    return lambda x: fn(x, **options)
 
 
 def _integers(x):
@@ -108,11 +32,6 @@ def _integers(x):
 def _spoiled(x):
     """`x` with an infinity for its large elements and NaN for its small ones."""
     return np.where(x > 1, np.inf, np.where(x < -1, np.nan, x))
-
-
-def _rejoined(parts):
-    """The pieces of a split as one array, in a way that shows where the cuts were."""
-    return np.concatenate([(k + 1) * part.ravel() for k, part in enumerate(parts)])
 
 
 # Oracles for what NumPy lacks: the textbook formulas, which are accurate on these small inputs.
@@ -148,7 +67,7 @@ def _cross_entropy(labels, shape, reduction="none"):
 MASK = np.array([[True, False, True], [False, False, True]])
 PICKS = np.array([[2, 0], [1, 1]])
 
-_ROWS = {
+ROWS = {
     # Arithmetic and the elementary functions
     "add": binary(np.add) + binary(lambda x, y: x + y)[-2:],
     "subtract": binary(np.subtract) + binary(lambda x, y: x - y)[-2:],
@@ -253,11 +172,11 @@ _ROWS = {
         *unary(np.linalg.norm),
         case(lambda x: np.linalg.norm(x, axis=-1, keepdims=True), (2, 3)),
         *(
-            case(_with(np.linalg.norm, {"ord": order, "axis": 0}), (3, 2))
+            case(with_options(np.linalg.norm, {"ord": order, "axis": 0}), (3, 2))
             for order in (0, 1, 2, 3, 0.5, -1, np.inf, -np.inf)
         ),
         *(
-            case(_with(np.linalg.norm, {"ord": order, "axis": (2, 0)}), (3, 2, 2))
+            case(with_options(np.linalg.norm, {"ord": order, "axis": (2, 0)}), (3, 2, 2))
             for order in ("fro", 1, -1, np.inf, -np.inf)
         ),
     ],
@@ -344,10 +263,10 @@ _ROWS = {
     "vstack": each(lambda x, y: np.vstack([x, y]), [(2, 3), (3,)], [(), ()], [(0, 2), (2,)]),
     "column_stack": each(lambda x, y: np.column_stack([x, y]), [(2, 3), (2,)], [(), ()]),
     "split": [
-        *each(lambda x: _rejoined(np.split(x, 2)), [(4, 2)], [(0, 2)]),
-        case(lambda x: _rejoined(np.split(x, [1, 1, 3, 9], axis=-1)), (2, 4)),
+        *each(lambda x: joined(np.split(x, 2)), [(4, 2)], [(0, 2)]),
+        case(lambda x: joined(np.split(x, [1, 1, 3, 9], axis=-1)), (2, 4)),
     ],
-    "array_split": each(lambda x: _rejoined(np.array_split(x, 3)), [(5,)], [(2, 2)]),
+    "array_split": each(lambda x: joined(np.array_split(x, 3)), [(5,)], [(2, 2)]),
     # Indexing
     "getitem": [
         case(lambda x: x[1], (3, 2)),
@@ -409,9 +328,3 @@ _ROWS = {
         _cross_entropy(np.array(1), (3,), "mean"),
     ],
 }
-
-TABLE = {
-    name: [replace(one, id=f"{name}-{number}") for number, one in enumerate(cases)]
-    for name, cases in _ROWS.items()
-}
-CASES = [one for cases in TABLE.values() for one in cases]
