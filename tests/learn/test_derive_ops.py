@@ -1,5 +1,7 @@
 """Derived source is run for every op, on other values than it was derived from."""
 
+import re
+
 import numpy as np
 import pytest
 from op_table import CASES
@@ -53,6 +55,6 @@ def test_what_depends_on_values_is_right_or_refused(case):
         try:
             got = tg.derive(loss, *case.inputs(0))(*arrays)
         except (DeriveError, ValueError) as error:
-            assert "test_derive_ops.py, line" in str(error) or "op_table.py, line" in str(error)
+            assert re.search(r"(test_derive_ops|basics|arrays)\.py, line", str(error))
         else:
             np.testing.assert_equal(got, tg.value_and_grad(loss)(*arrays))

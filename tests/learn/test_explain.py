@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 from op_table import CASES
@@ -70,7 +71,10 @@ def test_running_the_formulas_gives_the_gradients(case):
     inputs = [leaf(array, f"input{k}") for k, array in enumerate(arrays)]
     loss = np.sum(np.sin(case.fn(*inputs) * 1.5)) + sum(x.sum() for x in inputs)
     recording = Recording(loss, {})
-    scope = {name: op.forward for name, op in tg.ops.define.OPS.items()} | {"np": np}
+    scope = {name: op.forward for name, op in tg.ops.define.OPS.items()} | {
+        "np": np,
+        "scipy": scipy,
+    }
     scope |= {recording.names[var]: value for var, value in recording.values.items()}
     seed, *rules = [step for step in steps_of(recording) if step.phase == "backward"]
     scope[f"d_{recording.names[seed.var]}"] = np.float64(1)

@@ -57,6 +57,7 @@ def reduction(fn, oracle=None, *, tuples=True, empty=True):
     calls += [((2, 3, 2), {"axis": -2, "keepdims": True}), ((2, 3), {"keepdims": True})]
     if tuples:
         calls += [((2, 3, 2), {"axis": (0, -1)}), ((3,), {"axis": ()})]
+        calls += [((2, 3, 2), {"axis": (-1, -2), "keepdims": True})]
     if empty:
         calls += [((0, 3), {"axis": 0})]
     return [

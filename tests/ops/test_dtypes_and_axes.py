@@ -25,6 +25,8 @@ OF_ONE = [
     *(fn for fn in UFUNCS if fn.nin == 1),
     *(np.ravel, np.copy, np.matrix_transpose, np.atleast_1d, np.atleast_2d, np.diag, np.trace),
     *(np.shape, np.ndim, np.zeros_like, np.ones_like),
+    *(np.sort, np.tril, np.triu, np.round, np.nan_to_num, np.sinc, np.real, np.rot90, np.fliplr),
+    *(np.atleast_3d, np.trapezoid, np.argwhere),
 ]
 OF_TWO = {
     **{fn.__name__: fn for fn in UFUNCS if fn.nin == 2},
@@ -43,6 +45,13 @@ OF_TWO = {
     "clip above": lambda a, b: np.clip(a, 1, b),
     "einsum": lambda a, b: np.einsum("...,...->...", a, b),
     "einsum, summed": lambda a, b: np.einsum("...i,...j->...", a, b),
+    **{fn.__name__: fn for fn in (np.append, np.kron, np.convolve, np.correlate)},
+    "insert": lambda a, b: np.insert(a, 0, np.ravel(b)[:1]),
+    "polyval": lambda a, b: np.polyval(np.ravel(a), b),
+    "linspace": lambda a, b: np.linspace(a, b, 3),
+    "select": lambda a, b: np.select([np.greater(a, 1), np.less(a, 1)], [a, b]),
+    "searchsorted": lambda a, b: np.searchsorted(np.sort(a), b),
+    "interp": lambda a, b: np.interp(b, np.arange(np.size(a)), np.ravel(a)),
     "average": lambda a, b: np.average(a, weights=b),
 }
 ALONG_AXES = {
@@ -52,6 +61,7 @@ ALONG_AXES = {
             *(np.sum, np.mean, np.prod, np.max, np.min, np.var, np.std, np.average, np.cumsum),
             *(np.any, np.all, np.argmax, np.argmin, np.count_nonzero, np.linalg.norm, np.diff),
             *(np.flip, np.squeeze, np.expand_dims, np.size),
+            *(np.sort, np.median, np.ptp, np.cumprod, np.nansum, np.nanmean, np.nanmax, np.nanvar),
         )
     },
     **{
@@ -59,6 +69,16 @@ ALONG_AXES = {
         for p in (0, 1, 3, np.inf, -np.inf, "fro")
     },
     "weighted average": lambda a, axis: np.average(a, axis, a, keepdims=True),
+    "argsort": lambda a, axis: np.argsort(a, axis, stable=True),
+    "quantile": lambda a, axis: np.quantile(a // 2, 0.25, axis),
+    "lower quantile": lambda a, axis: np.quantile(a, [0.25], axis, method="lower"),
+    "roll": lambda a, axis: np.roll(a, 1, axis),
+    "delete": lambda a, axis: np.delete(a, 0, axis),
+    "round": lambda a, axis: np.round(a, axis),
+    **{
+        f"pad, {mode}": lambda a, axis, mode=mode: np.pad(a, axis, mode)
+        for mode in ("constant", "reflect", "mean", "linear_ramp")
+    },
     "transpose": np.transpose,
     "swapaxes": lambda a, axis: np.swapaxes(a, axis, 0),
     "moveaxis": lambda a, axis: np.moveaxis(a, axis, -1),
@@ -115,7 +135,7 @@ def test_functions_of_two(fn, shape, seed, other, number):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in OF_TWO if not re.match("bitwise|right_shift|astype", name)]
+    "name", [name for name in OF_TWO if not re.match("bitwise|right_shift|astype|insert", name)]
 )
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8])
 def test_a_gradient_is_the_same_beside_small_integers_as_beside_floats(name, dtype):

@@ -32,6 +32,7 @@ def test_sum_over_is_accurate_in_any_layout(dtype, shape, axes, tolerance, order
 
 ROWS = 1_000_000
 TENTH = np.float32(0.1)
+INPUTS = np.ones((ROWS, 3), np.float32)
 
 
 def slope_at_zero(spread, shape):
@@ -56,6 +57,9 @@ LONG_SUMS = {
         lambda x: slope_at_zero(lambda b: b.cumsum(0), x.shape)(x)[0],
         ROWS * TENTH,
     ),
+    "a weight with one column": (slope_at_zero(lambda w: INPUTS @ w, (3, 1)), ROWS * TENTH * 2),
+    "a vector of weights": (slope_at_zero(lambda w: (INPUTS @ w)[:, None], 3), ROWS * TENTH * 2),
+    "a dot product": (lambda x: tg.Tensor(x)[:, 0] @ INPUTS[:, 0], ROWS * TENTH),
     "a bias": (slope_at_zero(lambda b: b, 2), ROWS * TENTH),
     "a bias in a row": (slope_at_zero(lambda b: b, (1, 2)), ROWS * TENTH),
     "broadcast_to": (slope_at_zero(lambda b: np.broadcast_to(b, (ROWS, 2)), 2), ROWS * TENTH),
@@ -74,3 +78,9 @@ def test_a_million_float32_rows(fn, expected, backend):
 @pytest.mark.parametrize("reduce", [np.mean, np.max])
 def test_float16_shares_a_gradient_among_more_elements_than_it_can_count(reduce):
     assert_allclose(tg.grad(reduce)(np.ones(2**17, np.float16)), 2.0**-17)
+
+
+def test_float16_cross_entropy_has_a_gradient_over_more_rows_than_it_can_count():
+    labels = np.zeros(2**17, int)
+    gradient = tg.grad(tg.softmax_cross_entropy)(np.zeros((2**17, 2), np.float16), labels)
+    assert_allclose(gradient[0], [-(2.0**-18), 2.0**-18])

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
+from inspect import isfunction
 from traceback import walk_stack
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -124,7 +125,8 @@ def scipy_remedy() -> str | None:
     for frame, _ in walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package == "scipy":
-            names.append(frame.f_code.co_name)
+            wrapped = [value for value in frame.f_locals.values() if isfunction(value)]
+            names += [*(function.__name__ for function in wrapped), frame.f_code.co_name]
         elif package not in ("numpy", "tinygrad_mlp"):
             break
     for name in reversed(names):

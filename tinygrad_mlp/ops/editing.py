@@ -110,11 +110,9 @@ def _insert(arr: Value, obj: Any, values: Value, axis: int | None = None) -> Val
     return np.concatenate([arr, values.astype(arr.dtype)], None)[places]
 
 
-def _triangle(function: Any) -> None:
-    @implements(function)
-    def implementation(m: Value, k: int = 0) -> Value:
-        return np.where(function(np.ones(m.shape[-2:], bool), k), m, np.zeros((), m.dtype))
+def _on_or_below(m: Value, k: int) -> Value:
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
 
 
-_triangle(np.tril)
-_triangle(np.triu)
+implements(np.tril)(lambda m, k=0: np.where(_on_or_below(m, k), m, np.zeros((), m.dtype)))
+implements(np.triu)(lambda m, k=0: np.where(_on_or_below(m, k - 1), np.zeros((), m.dtype), m))

@@ -113,6 +113,7 @@ def inexact(x: Value) -> Value:
     return x if x.dtype.kind == "f" else x.astype(np.result_type(x.dtype, np.float16))
 
 
+implements(np.conjugate)(lambda x: x.astype(np.int8) if x.dtype == bool else copy(x))
 implements(np.fabs)(lambda x: absolute(inexact(x)))
 
 
@@ -125,13 +126,13 @@ def _where(condition: Value, *choices: Value) -> Value:
 
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Value = 0) -> Value:
-    chosen = as_operand(default)
+    chosen = as_value(default).astype(np.result_type(*map(as_operand, [*choicelist, default])))
     for condition, choice in reversed([*zip(condlist, choicelist, strict=True)]):
         chosen = where(condition, choice, chosen)
     return chosen
 
 
-@implements(np.copy, np.positive, np.conjugate, np.real)
+@implements(np.copy, np.positive, np.real)
 def _copy(a: Value) -> Value:
     return copy(a)
 

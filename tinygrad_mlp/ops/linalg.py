@@ -23,7 +23,7 @@ def nan_where(is_undefined: Value, grad: Value) -> Value:
 
 def half_triangle(a: Value) -> Value:
     """The lower triangle, with half of the diagonal."""
-    return a * (np.tri(a.shape[-1], dtype=a.dtype) - identity(a) / 2)
+    return a * np.tri(a.shape[-1], dtype=a.dtype) * (1 - identity(a) / 2)
 
 
 def onto_lower_triangle(grad: Value) -> Value:

@@ -78,7 +78,9 @@ def _norm_of_floats(x: Value, ord: Any, axes: tuple[int, ...], keepdims: bool) -
         return _extreme(sums, ord, axes, keepdims)
     if len(axes) == 2 and ord in (2, -2, "nuc"):
         sizes = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
-        norm = sizes.sum(-1) if ord == "nuc" else _extreme(sizes, ord, (-1,), False)
+        norm = (
+            sizes.sum(-1) if ord == "nuc" or not sizes.size else sizes[..., 0 if ord == 2 else -1]
+        )
         return np.expand_dims(norm, axes) if keepdims else norm
     if len(axes) != 1 or isinstance(ord, str):
         raise ValueError(f"There is no norm with ord={ord!r} over {len(axes)} axes.")

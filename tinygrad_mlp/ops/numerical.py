@@ -23,9 +23,10 @@ def _linspace(
     *,
     device: Any = None,
 ) -> Value:
-    start, stop = as_operand(start) * 1.0, as_operand(stop) * 1.0
+    floats = np.result_type(as_operand(start), as_operand(stop), 1.0)
+    start, stop = as_float(start, floats), as_float(stop, floats)
     span, gaps = stop - start, index(num) - bool(endpoint)
-    fractions = np.linspace(0, 1, num, endpoint, dtype=span.dtype).reshape(num, *[1] * span.ndim)
+    fractions = np.linspace(0, 1, num, endpoint, dtype=floats).reshape(num, *[1] * span.ndim)
     points = np.moveaxis(np.where(fractions == 1, stop, start + fractions * span), 0, axis)
     if dtype is not None:
         points = (np.floor(points) if np.issubdtype(dtype, np.integer) else points).astype(dtype)

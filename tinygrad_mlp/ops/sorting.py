@@ -66,6 +66,8 @@ def _order_statistic(function: Any) -> None:
             take(ordered, nearest(rank).astype(int), 0).astype(dtype)
             for nearest in (np.floor, np.ceil)
         )
+        if not np.any(rank % 1):
+            return _unless_nan(below, ordered)
         fraction = np.reshape(rank % 1, np.shape(rank) + (1,) * (ordered.ndim - 1)).astype(dtype)
         return _unless_nan(below + fraction * (above - below), ordered)
 
@@ -117,8 +119,8 @@ def _interp(
     end = np.minimum(np.maximum(searchsorted(xp, x, side="right"), 1), len(xp) - 1)
     x0, x1, f0, f1 = take(xp, end - 1), take(xp, end), take(fp, end - 1), take(fp, end)
     is_left, is_right = x < xp[0], x > xp[-1]
-    is_level = is_left | is_right | (x0 == x1)
+    is_level = is_left | is_right | ((x == x0) & (x == x1))
     fraction = np.where(is_level, 0, x1 - x) / np.where(is_level, 1, x1 - x0)
-    inside = f1 - fraction * (f1 - f0)
+    inside = fraction * f0 + (1 - fraction) * f1
     inside = np.where(is_right, fp[-1] if right is None else right, inside)
     return np.where(is_left, fp[0] if left is None else left, inside)

@@ -6,6 +6,7 @@ from tinygrad_mlp.compiler.canonical import Canonicalizer
 from tinygrad_mlp.compiler.native.primitives import fits_in_vectors
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import scalar_of
+from tinygrad_mlp.ops.reductions import axes_of
 
 _LARGEST_POWER = 4  # each multiplication adds a rounding
 _LARGEST_FOR_ONE_CORE = 1 << 18  # elements of a matrix that multiplies a vector
@@ -39,7 +40,7 @@ class Lowering(Canonicalizer):
 
     def _counted(self, step: Var) -> Var:
         """Count in lanes as wide as a float's: vectors of single bits are slow to combine."""
-        source, axes = step.args[0], step.settings["axis"]
+        source, axes = step.args[0], axes_of(step.args[0], step.settings["axis"])
         counter = np.dtype(np.int32 if source.size < 2**31 else np.int64)
         count = self.reduced("sum", self.cast(source, np.dtype(bool)), axes, counter)
         if step.kind == "all":

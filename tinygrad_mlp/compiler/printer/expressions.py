@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.compiler.printer.generalize import ARANGE, EYE, SCALAR, Symbolic
+from tinygrad_mlp.compiler.printer.generalize import ARANGE, EYE, SCALAR, TRI, Symbolic
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.ops.factors import Factorization
@@ -73,7 +73,7 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
         return _binary(*_OPERATORS[step.kind], *args)
     if step.op is SCALAR:
         return Code(f"{literal(step.dtype)}({args[0].text})")
-    if step.op in (ARANGE, EYE):
+    if step.op in (ARANGE, EYE, TRI):
         lengths = dict.fromkeys(arg.text for arg in args)
         usual = int if step.op is ARANGE else float
         return _call(f"np.{step.op.name}", [*lengths, *_dtype_unless(usual, step)])

@@ -22,7 +22,7 @@ from tinygrad_mlp.ops.define import OPS
 _GENERIC = 100_003
 
 ARANGE, EYE = Op("arange", np.arange, []), Op("eye", np.eye, [])
-SCALAR = Op("scalar", np.array, [])
+TRI, SCALAR = Op("tri", np.tri, []), Op("scalar", np.array, [])
 
 _FACTORS: dict[str, Callable[[int], float]] = {
     "n": lambda n: n,
@@ -116,6 +116,8 @@ class Generalization:
             size = self._merge([array.size for array in arrays])
             run = self._step(ARANGE, (size,), dtype, size, dtype=dtype)
             return self._step(OPS["reshape"], shape, dtype, run, shape=shape)
+        if len(shape) == 2 and all(np.array_equal(a, np.tri(len(a))) for a in arrays):
+            return self._step(TRI, shape, dtype, *shape, dtype=dtype)
         if len(shape) == 2 and all(map(_has_plain_diagonal, arrays)):
             # A 1 by 1 array has nothing off its diagonal, and so agrees with any number there.
             on = self._scalar([array[0, 0] for array in arrays])
