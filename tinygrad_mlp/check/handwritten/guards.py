@@ -27,7 +27,7 @@ from tinygrad_mlp.compiler.program import Program
 
 _LARGEST_GUARD = 1e-4
 _ZERO, _NEGATIVE = "divide by zero", "invalid value"
-_LOGS = ("log", "log2", "log10")
+_LOGS = ("log", "log2", "log10", "xlogy")
 _BEFORE_LOGS = ("add", "subtract", "maximum", "minimum", "index", "reshape", "transpose", "copy")
 
 
@@ -35,7 +35,7 @@ def remove_from_program(program: Program) -> list[str]:
     """Remove the guards from a recorded loss, and give their lines."""
     lines = []
     for log in (step for step in program.steps if step.kind in _LOGS):
-        step = log.sources[0]
+        step = log.sources[-1]
         while len(step.sources) == 1 and step.kind in _BEFORE_LOGS:
             if any(map(_size, step.args)):
                 step.args = tuple(np.rint(x) if _size(x) else x for x in step.args)
