@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp import datasets
 from tinygrad_mlp import ops as ops  # registers the ops with NumPy's dispatch
+from tinygrad_mlp.compiler.executable import NativeUnavailableError
 from tinygrad_mlp.compiler.trace import TraceError
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
@@ -12,6 +13,7 @@ from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.spellings import FUNCTIONS as _SPELLINGS
 from tinygrad_mlp.engine.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tinygrad_mlp.engine.user_op import define_op
+from tinygrad_mlp.guard import assume_pure
 from tinygrad_mlp.nn.batch_norm import BatchNorm
 from tinygrad_mlp.nn.buffer import Buffer
 from tinygrad_mlp.nn.layers import MLP, Dense, Embedding, LayerNorm, Sequential
@@ -21,6 +23,7 @@ from tinygrad_mlp.nn.random import Dropout, Random
 from tinygrad_mlp.ops.activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from tinygrad_mlp.ops.softmax import log_softmax, logsumexp, one_hot, softmax
 from tinygrad_mlp.optim import SGD, Adam, AdamW, CosineDecay, Optimizer, StepDecay
+from tinygrad_mlp.staging.jit import jit
 from tinygrad_mlp.train.compile_step import compile_step
 from tinygrad_mlp.train.fit import fit
 from tinygrad_mlp.train.history import History
@@ -45,11 +48,12 @@ __all__ = [
     "Optimizer", "SGD", "Adam", "AdamW", "StepDecay", "CosineDecay",
     # Training
     "fit", "minimize", "compile_step", "History", "save", "load", "datasets",
+    "jit", "assume_pure",
     # Checking and learning
     "gradcheck", "verify", "verify_update", "Report", "Finding",
     "explain", "derive", "detect_anomaly",
     # Errors
-    "NotRecordableError", "TraceError", "DivergenceError",
+    "NotRecordableError", "TraceError", "DivergenceError", "NativeUnavailableError",
 ]  # fmt: skip
 
 # Loaded on first use, so that a program that only trains starts sooner.

@@ -30,6 +30,8 @@ class Optimizer:
     of the gradients; `clip_norm` then scales them all down to that joint length.
     """
 
+    guard_ignores = ("require_rate",)  # a step sees the epoch and the schedule only as the rate
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -108,7 +110,8 @@ class Optimizer:
             if param.origin.grad is not None and param.origin.requires_grad
         }
         if grads:
-            self.require_rate()
+            if self._epoch_without_rate is not None:
+                self.require_rate()
             # Every value is worked out before any is stored, so an error changes nothing.
             updates = self.updates(self._clipped(grads), self.lr_tensor.value)
             for tensor, value in [(tensor, _fitted(new, tensor)) for tensor, new in updates]:

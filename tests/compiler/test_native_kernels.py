@@ -15,8 +15,8 @@ from tinygrad_mlp.compiler.native.ir import module_of
 from tinygrad_mlp.compiler.native.library import RUNTIME
 from tinygrad_mlp.compiler.native.target import parse
 from tinygrad_mlp.compiler.trace import trace
+from tinygrad_mlp.staging.stage import stage
 from tinygrad_mlp.train.step import Step
-from tinygrad_mlp.train.tracing import trace_step
 
 awkward = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 23, 31, 32, 33, 47, 63, 65, 97])
 floats = st.sampled_from([np.float32, np.float64])
@@ -160,8 +160,9 @@ def everything_built_in(loss, optimizer, activation):
     model = tg.Sequential(
         tg.Dense(5, 9, activation, seed=0), tg.LayerNorm(9), tg.Dropout(0.2), tg.Dense(9, 3, seed=1)
     )
-    step = Step(model, loss, optimizer(model.parameters()), "native")
-    return trace_step(step, [np.ones((11, 5)), np.full((11, 3), 1 / 3)]), len(step.tensors)
+    step = Step(model, loss, optimizer(model.parameters()))
+    guard, (trace,) = stage(step, [(np.ones((11, 5)), np.full((11, 3), 1 / 3))])
+    return trace.program, len(guard.tensors)
 
 
 @pytest.mark.parametrize("target", [ARM, AVX512], ids=lambda target: target.cpu)
@@ -181,10 +182,10 @@ def test_code_for_a_host_with_avx512_uses_its_widest_registers():
 
 def test_the_batch_loop_refuses_what_could_overrun_its_buffers():
     model = tg.MLP([3, 2], seed=0)
-    step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1), "native")
+    step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1))
     x, y = np.ones((8, 3)), np.zeros(8, np.int64)
-    program = trace_step(step, [x[:4], y[:4]])
-    executable = Executable([program], len(step.tensors), "native", in_bursts=True)
+    guard, (trace,) = stage(step, [(x[:4], y[:4])])
+    executable = Executable([trace.program], len(guard.tensors), "native", in_bursts=True)
     order = np.arange(8).reshape(1, 8)
 
     def loop(tables=(x, y), order=order, first=0, results=2, dtype=float):

@@ -20,6 +20,14 @@ try:
 except NativeUnavailableError as error:
     print(error)
 assert compile_function(lambda x: [x * 3], [x], "numpy")(x)[0].tolist() == [0, 3, 6]
+
+import tinygrad_mlp as tg
+
+history = tg.fit(tg.MLP([4, 8, 3], seed=0), *tg.datasets.iris(), epochs=200, seed=0)
+assert history.backend == "numpy" and history.loss[-1] < history.loss[0] / 2
+print("fit:", history.reason)
+triple = tg.jit(lambda x: x * 3)
+assert [triple(x).tolist() for _ in range(3)] == [[0, 3, 6]] * 3
 """
 FORBID_EXECUTABLE_MEMORY = f"""
 import ctypes, sys
@@ -59,7 +67,7 @@ def test_the_error_names_the_cause_and_numpy_still_works(machine):
     if child.returncode == SKIP:
         pytest.skip("this system cannot forbid executable memory")
     assert child.returncode == 0, child.stderr
-    assert message in child.stdout
+    assert all(message in part for part in child.stdout.split("fit:"))
 
 
 def test_ir_that_llvm_rejects_spoils_no_later_compile(monkeypatch):

@@ -163,3 +163,10 @@ def test_the_gradient_of_a_bias_over_a_long_batch_is_accurate_and_keeps_no_memor
     tracemalloc.stop()
     assert kept < 100_000
     assert bias.grad[0] == pytest.approx(1, rel=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "uses", "within"), [("f4", 30_000, 1e-5), ("f2", 4096, 2e-2)])
+def test_the_shares_of_a_weight_that_is_used_very_often_add_up_accurately(dtype, uses, within):
+    w, tenth = tg.Tensor(1.0, requires_grad=True, dtype=dtype), np.dtype(dtype).type(0.1)
+    np.stack([w * tenth for _ in range(uses)]).backward(np.ones(uses))
+    assert float(w.grad) == pytest.approx(uses * float(tenth), rel=within)

@@ -143,7 +143,7 @@ def test_training_is_watched_on_every_back_end(backend):
         return np.sqrt((out - y) ** 2 * 0).mean()  # finite, with an infinite slope
 
     model, x, y = tg.MLP([2, 1], seed=0), np.ones((4, 2)), np.ones((4, 1))
-    step = tg.compile_step(model, loss, tg.SGD(model.parameters(), 0.1))
+    step = tg.compile_step(model, loss, tg.SGD(model.parameters(), 0.1), backend)
     with pytest.raises(AnomalyError, match="sqrt"), tg.detect_anomaly():
         step(x, y)
     with pytest.raises(AnomalyError, match="sqrt"), tg.detect_anomaly():

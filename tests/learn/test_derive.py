@@ -451,8 +451,7 @@ def test_a_function_that_changes_its_data_in_place_leaves_the_example_alone():
 
     x = batch(4)[0]
     assert_like_eager(tg.derive(centred, weights(), x), centred, weights(), batch(6)[0])
-    with pytest.raises(DeriveError, match="does not reproduce"):
-        tg.derive(aliased, weights(), x)
+    assert_like_eager(tg.derive(aliased, weights(), x), aliased, weights(), batch(6)[0])
     np.testing.assert_equal(x, batch(4)[0])
 
 
@@ -535,13 +534,11 @@ def test_a_change_that_does_not_matter_is_let_through():
 
 def test_an_example_of_zeros_or_ones_does_not_hide_a_wrong_trace():
     def typed(w, scale):
-        return w.sum() * (scale if isinstance(scale, float) else 1)
+        return w.sum() * (scale if type(scale) is float else 1)
 
-    def aliased(w, x):
-        alias = x
-        alias *= 2
-        return np.sum(x @ w)
+    def doubled(w, x):
+        return np.sum(x @ w) * (2 if type(x) is np.ndarray else 1)
 
-    for fn, example in [(typed, 1.0), (aliased, np.zeros((4, 2)))]:
+    for fn, example in [(typed, 1.0), (doubled, np.zeros((4, 2)))]:
         with pytest.raises(DeriveError, match="does not reproduce"):
             tg.derive(fn, weights(), example)

@@ -138,7 +138,7 @@ def test_buffers_go_back_to_the_best_epoch(backend):
     assert_same_state(model, states[0])
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_refused_batch_leaves_the_buffers_alone(backend):
     model = network()
     step = tg.compile_step(model, tg.softmax_cross_entropy, tg.Adam(model.parameters()), backend)

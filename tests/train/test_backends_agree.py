@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler import executable
-from tinygrad_mlp.train.compiled import CompiledStep
+from tinygrad_mlp.staging.compiled import Compiled
+from tinygrad_mlp.staging.stage import stage
 from tinygrad_mlp.train.step import Step
 
 BACKENDS = ["eager", "numpy", "native"]
@@ -128,9 +129,8 @@ def test_every_built_in_part_agrees_and_is_wholly_native(activation, loss, y, op
     assert_backends_agree(build, x, y, loss, optimizer, 1e-11, **options)
 
     model = build()
-    step = Step(model, loss, optimizer(model.parameters()), "native")
-    assert step.watch.is_pure
-    compiled = CompiledStep(step, [(x[:10], y[:10]), (x[:7], y[:7])], "native", in_bursts=True)
+    step = Step(model, loss, optimizer(model.parameters()))
+    compiled = Compiled(stage(step, [(x[:10], y[:10]), (x[:7], y[:7])]), "native", in_bursts=True)
     assert compiled.executable.code.native.loop is not None  # there is none if NumPy has a part
 
 

@@ -168,7 +168,7 @@ class Counting(Branching):
 
 
 @pytest.mark.parametrize(
-    ("kind", "line"), [(Branching, "x.sum"), (Noisy, "RNG.normal"), (Counting, "/ self.calls")]
+    ("kind", "line"), [(Branching, "x.sum"), (Noisy, "RNG.normal"), (Counting, "self.calls")]
 )
 def test_impure_code_is_refused_by_name_and_run_eagerly_by_auto(kind, line):
     model = kind()
@@ -184,4 +184,4 @@ def test_auto_moves_on_as_calls_add_up():
     model = new_model()
     step = tg.compile_step(model, tg.softmax_cross_entropy, tg.Adam(model.parameters()))
     backends = [(step(X, Y), step.backend)[1] for _ in range(5000)]
-    assert list(dict.fromkeys(backends)) == ["eager", "numpy", "native"]
+    assert list(dict.fromkeys(backends)) == ["eager", "native"]

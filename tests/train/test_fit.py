@@ -327,11 +327,11 @@ def test_auto_compiles_only_what_repays_it_and_is_known_to_be_pure(monkeypatch):
         options |= {"epochs": epochs, "callback": lambda history: True}
         return tg.fit(new_model(), X, Y, **options).backend
 
-    assert [backend(1), backend(40), backend(10_000)] == ["eager", "numpy", "native"]
+    assert [backend(1), backend(10), backend(100)] == ["eager", "numpy", "native"]
     assert backend(10_000, loss=partial(tg.softmax_cross_entropy, reduction="sum")) == "native"
-    assert backend(10_000, loss=lambda out, y: tg.softmax_cross_entropy(out, y)) == "eager"
+    assert backend(10_000, loss=lambda out, y: tg.softmax_cross_entropy(out, y)) == "native"
+    assert backend(10_000, loss=lambda out, y: print() or tg.mse(out, out * 0)) == "eager"
     monkeypatch.setattr(extras, "installed", lambda module: False)
-    assert backend(10_000) == "numpy"
     with pytest.raises(ImportError, match=r'pip install "\.\[fast\]"'):
         backend(1, backend="native")
 
@@ -342,7 +342,7 @@ def test_auto_compiles_sooner_for_a_costly_activation():
     def backend(activation):
         model = tg.MLP([8, 120, 16], activation, seed=0)
         optimizer = tg.SGD(model.parameters(), 1e-3)
-        options = {"epochs": 60, "batch_size": 128, "callback": lambda history: True}
+        options = {"epochs": 5, "batch_size": 128, "callback": lambda history: True}
         return tg.fit(model, x, y, tg.mse, optimizer, **options).backend
 
     assert [backend("relu"), backend("gelu")] == ["numpy", "native"]
@@ -350,10 +350,10 @@ def test_auto_compiles_sooner_for_a_costly_activation():
 
 def test_auto_waits_to_compile_a_run_that_may_stop_early():
     backends = []
-    options = {"patience": 5, "callback": lambda history: backends.append(history.backend)}
+    options = {"patience": 2, "callback": lambda history: backends.append(history.backend)}
     model = new_model()
     optimizer = tg.SGD(model.parameters(), 1e-5)
-    tg.fit(model, X, Y, optimizer=optimizer, epochs=900, batch_size=2, shuffle=False, **options)
+    tg.fit(model, X, Y, optimizer=optimizer, epochs=200, batch_size=10, shuffle=False, **options)
     assert list(dict.fromkeys(backends)) == ["numpy", "native"]
 
 

@@ -57,7 +57,7 @@ def test_a_counter_is_refused_even_before_it_matters():
         model.calls += 1
         return z * (1.0 if model.calls > 10 else 0.1)
 
-    with pytest.raises(tg.TraceError, match="from 1 to 2"):
+    with pytest.raises(tg.TraceError, match="Each run changes `calls`"):
         tg.fit(Net(warm_up), X, Y, epochs=1, backend="numpy")
 
 
@@ -161,7 +161,7 @@ def test_auto_does_not_compile_what_a_callback_keeps_changing():
         return len(backends) == 6
 
     tg.fit(model, X, Y, epochs=200, callback=anneal)
-    assert backends[1:] == ["eager"] * 5
+    assert backends[2:] == ["eager"] * 4
 
 
 def test_the_cache_keeps_nothing_the_size_of_a_batch():

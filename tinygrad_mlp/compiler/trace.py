@@ -6,6 +6,7 @@ optimizers need no changes to be traced: what they do to tracers is the program.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NoReturn
@@ -13,33 +14,81 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.engine.core import Op, Tensor
+from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import NumpyLike, Settings, Value, implementation_of
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
-from tinygrad_mlp.engine.sites import Site
+from tinygrad_mlp.engine.sites import Site, is_users_file
+from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.engine.user_op import UserOp
-from tinygrad_mlp.ops.define import OPS
 
 
 class TraceError(TypeError):
     """The code depends on values in a way that a straight-line program cannot."""
 
 
-def _refuse(what: str, remedy: str) -> NoReturn:
+def refuse(what: str, remedy: str) -> NoReturn:
     site = Site.here()
-    raise TraceError(
+    error = TraceError(
         f"Cannot trace {what} at {site}:\n    {site.text}\n"
         f"A traced program would freeze what it saw the first time. {remedy}."
     )
+    if isinstance(tracing := interpreter.get(), Tracing):
+        tracing.refusal = error  # in case the code catches it, and goes on another way
+    raise error
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[Tracer, Value], Value]:
+    return lambda self, other: self.overwritten(ufunc(self, other))
 
 
 class Tracer(NumpyLike):
     """An array's stand-in. Its example value serves only to work out shapes and dtypes."""
 
-    __slots__ = ("example", "symbol", "tracing")
+    __slots__ = ("example", "symbol", "tracing", "views")
 
     def __init__(self, tracing: Tracing, symbol: Var, example: Value) -> None:
         self.tracing, self.symbol, self.example = tracing, symbol, example
+        self.views: list[Tracer] = []  # all that NumPy would keep in the same memory, if several
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To the user's `isinstance`, it is what it stands for."""
+        is_asked_by_user = is_users_file(sys._getframe(1).f_code.co_filename)
+        return type(self.example if self.shape else self.number) if is_asked_by_user else type(self)
+
+    @property
+    def base(self) -> Tracer | None:
+        return self.views[0] if self.views else None
+
+    @property
+    def number(self) -> Any:
+        return self.example[()]
+
+    def unshared(self) -> Tracer:
+        return self.tracing.tracer(self.symbol, self.example)
+
+    def overwritten(self, new: Value) -> Value:
+        """`self[...] = new`, as for `+=`. Other views of that memory become unusable."""
+        if not self.shape or not isinstance(new, Tracer):  # NumPy's scalars never change either
+            return new
+        if new.shape != self.shape or not np.can_cast(new.dtype, self.dtype, "same_kind"):
+            raise ValueError(f"Cannot put {new!r} in place of {self!r}. Write `a = a + b`.")
+        if new.dtype != self.dtype:
+            new = new.astype(self.dtype)
+        self.symbol, self.example = new.symbol, new.example
+        for view in self.views:
+            if view is not self:
+                view.symbol = Var(view.shape, view.dtype)
+                self.tracing.overwritten.add(view.symbol)
+        return self
+
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
+    __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ixor__, __irshift__ = _in_place(np.bitwise_xor), _in_place(np.right_shift)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,22 +100,22 @@ class Tracer(NumpyLike):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if interpreter.get() is not self.tracing:
-            _refuse("a value kept from an earlier trace", "Return it rather than storing it")
+            refuse("a value kept from an earlier trace", "Return it rather than storing it")
         is_foreign = implementation_of(ufunc) is None and ufunc.nout == 1
         if is_foreign and method == "__call__" and not kwargs:
             return _foreign_ufunc(ufunc)(*args)
         return super().__array_ufunc__(ufunc, method, *args, **kwargs)
 
     def __bool__(self) -> NoReturn:
-        _refuse("a branch on a value", "Choose with np.where")
+        refuse("a branch on a value", "Choose with np.where")
 
     def item(self) -> NoReturn:
-        _refuse("turning a value into a Python number", "Keep it an array")
+        refuse("turning a value into a Python number", "Keep it an array")
 
     __float__ = __int__ = __index__ = tolist = item
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        _refuse(
+        refuse(
             "turning a value into an ndarray",
             "Write np.take(array, t) for array[t] and array @ t for array.dot(t), and leave out "
             "np.asarray and .numpy()",
@@ -80,76 +129,81 @@ class Tracing(Interpreter):
     """Notes down each primitive that is applied to its tracers."""
 
     def __init__(self) -> None:
+        self.inputs: list[Var] = []
         self.steps: list[Var] = []
+        self.overwritten: set[Var] = set()  # stand for views whose memory has been written to
+        self.refusal: TraceError | None = None
 
     def run(self, fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Program:
         """The program of `fn`, which takes one array per example and returns a list of them."""
-        tracers = [Tracer(self, Var(x.shape, x.dtype), x) for x in examples]
+        tracers = [*map(self.input, examples)]
         with setting(interpreter, self), np.errstate(all="ignore"):
-            results = fn(*tracers)
-        values = [out.value if isinstance(out, Tensor) else out for out in results]
-        outputs = [out.symbol if isinstance(out, Tracer) else Var.of(out) for out in values]
-        return Program([tracer.symbol for tracer in tracers], self.steps, outputs).pruned()
+            outputs = [self._argument(value_of(out)) for out in fn(*tracers)]
+        if self.refusal:
+            raise self.refusal
+        outputs = [out if isinstance(out, Var) else Var.of(out) for out in outputs]
+        return Program(self.inputs, self.steps, outputs).pruned()
+
+    def input(self, example: Value) -> Tracer:
+        self.inputs.append(Var(example.shape, example.dtype))
+        return self.tracer(self.inputs[-1], example)
+
+    def tracer(self, symbol: Var, example: Value) -> Tracer:
+        return Tracer(self, symbol, example)
 
     def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
-        if any(isinstance(value, NumpyLike) for value in settings.values()):
-            _refuse(f"a Tensor passed to {op.name} by keyword", "Pass it by position")
+        if settings and any(isinstance(value, NumpyLike) for value in leaves(settings)):
+            refuse(f"a Tensor passed to {op.name} by keyword", "Pass it by position")
         if not any(isinstance(value, Tracer) for value in values):
             return op.compute(values, settings)
         if op.is_primitive:
             return self.note(op, values, settings)
         if op.is_built_in:
             return op.forward(*values, **settings)
-        try:
-            return op.compute(values, settings)
-        except Exception:  # a user's op may do anything with its arrays; then it is one step
-            return self.note(op, values, settings)
+        earlier_refusal = self.refusal
+        try:  # a user's op may do anything with its arrays; then it is one step
+            unshared = [x.unshared() if isinstance(x, Tracer) else x for x in values]
+            result = op.compute(unshared, settings)
+            if self.refusal is earlier_refusal:
+                return result
+        except Exception:
+            pass
+        self.refusal = earlier_refusal
+        return self.note(op, values, settings)
 
     def note(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
         """Add a step to the program."""
-        tracers = [value for value in values if isinstance(value, Tracer)]
-        if any(tracer.tracing is not self for tracer in tracers):
-            _refuse("a value kept from an earlier trace", "Return it rather than storing it")
-        if op is OPS["index"] and any(
-            isinstance(k, Tracer) and k.dtype == bool for k in values[1:]
-        ):
-            _refuse("indexing by a mask, whose result has no fixed shape,", "Use np.where")
+        args = tuple(map(self._argument, values))
+        if op.picks_elements and any(isinstance(k, Tracer) and k.dtype == bool for k in values[1:]):
+            refuse("indexing by a mask, whose result has no fixed shape,", "Use np.where")
         examples = [value.example if isinstance(value, Tracer) else value for value in values]
-        example = np.asarray(self.example_of(op, examples, settings))
-        step = Var(example.shape, example.dtype, op, tuple(map(_argument, values)), settings)
+        example = np.asarray(op.compute(examples, settings))
+        step = Var(example.shape, example.dtype, op, args, settings)
         self.steps.append(step)
-        return np.True_ if step.kind == "assertion" else Tracer(self, step, example)
+        if step.kind == "assertion":
+            return np.True_
+        result, source = self.tracer(step, example), values[0]
+        is_view = example.ndim and example.base is not None and isinstance(source, Tracer)
+        if is_view and np.may_share_memory(example, source.example):
+            result.views = source.views = source.views or [source]
+            result.views.append(result)
+        return result
 
-    def example_of(self, op: Op, examples: Sequence[Value], settings: Settings) -> Value:
-        return op.compute(examples, settings)
-
-
-class ShapeTracing(Tracing):
-    """Spares itself the arithmetic on large examples, for code that never looks at values."""
-
-    def example_of(self, op: Op, examples: Sequence[Value], settings: Settings) -> Value:
-        arrays = [example for example in examples if isinstance(example, np.ndarray)]
-        if not isinstance(op.forward, np.ufunc) or all(a.size < 4096 for a in arrays):
-            return op.forward(*examples, **settings)
-        if op.forward is not np.matmul:
-            shape = np.broadcast_shapes(*(array.shape for array in arrays))
-        elif arrays[0].ndim == arrays[1].ndim == 2 and arrays[0].shape[1] == len(arrays[1]):
-            shape = (len(arrays[0]), arrays[1].shape[1])
-        else:
-            return op.forward(*examples)
-        specks = [np.ones(1, x.dtype) if isinstance(x, np.ndarray) else x for x in examples]
-        return np.broadcast_to(op.forward(*specks), shape)
+    def _argument(self, value: Value) -> Any:
+        if not isinstance(value, Tracer):
+            return Var.of(value) if isinstance(value, np.ndarray | np.generic) else value
+        if value.tracing is not self:
+            refuse("a value kept from an earlier trace", "Return it rather than storing it")
+        if value.symbol in self.overwritten:
+            refuse(
+                "an array that has been changed through a view", "Write `a = a + b` for `a += b`"
+            )
+        return value.symbol
 
 
 def trace(fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Program:
     """Trace `fn` on arrays like `examples`."""
     return Tracing().run(fn, examples)
-
-
-def _argument(value: Value) -> Any:
-    if isinstance(value, Tracer):
-        return value.symbol
-    return Var.of(value) if isinstance(value, np.ndarray | np.generic) else value
 
 
 @cache

@@ -105,9 +105,10 @@ class Conversions(Holder):
 
     @grad.setter
     def grad(self, grad: Any) -> None:
-        if grad is not self.grad:
-            if not self.is_leaf:
+        if not self.is_leaf:
+            if grad is not None:
                 raise ValueError("Only a leaf has a .grad. Pass this gradient to backward().")
+        elif grad is None or grad is not self.origin.grad:
             self.origin.grad = None if grad is None else self.conforming(grad, "grad")
 
     @property
@@ -312,7 +313,7 @@ def _converted(data: Any, dtype: DTypeLike | None) -> Value:
     data = value_of(data)
     if not isinstance(data, NumpyLike):
         return np.array(unmasked(data), dtype, order="C")
-    return data if dtype is None else data.astype(dtype)
+    return data.unshared() if dtype is None else data.astype(dtype)
 
 
 def _not_floats(dtype: np.dtype[Any]) -> TypeError:

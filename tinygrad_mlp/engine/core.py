@@ -3,8 +3,12 @@
 Going forward, each `Op` computes its result and leaves a `Node` that points to its inputs. Going
 backward, `walk` follows those pointers and applies the chain rule at every Node once.
 
-"The gradient at x" always means d loss / d x, an array shaped like x. The ops that make an MLP,
-with their derivatives, are in ops/essentials.py.
+"The gradient at x" means d loss / d x, an array shaped like x. Each use of x sends back a *share*
+of it, and the shares add up: from `x * x`, x gets one for each side. The ops that make an MLP, with
+their derivatives, are in ops/essentials.py.
+
+Whatever is imported below can wait. On a first reading a Value is an ndarray, `recording` is on,
+no `tool` is watching, `plus` is +, and `protect`, `real` and `dense` return what they are given.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from tinygrad_mlp.engine.conversions import Conversions, as_operand, real, real_
 from tinygrad_mlp.engine.dispatch import Settings, Value
 from tinygrad_mlp.engine.mode import interpreter, recording
 from tinygrad_mlp.engine.ownership import private_copy, protect
-from tinygrad_mlp.engine.patches import dense
+from tinygrad_mlp.engine.patches import dense, plus
 from tinygrad_mlp.engine.sites import Caller, Site, users_call
 from tinygrad_mlp.engine.sums import sum_over
 
@@ -38,13 +42,14 @@ class Tensor(Conversions):
     """
 
     __slots__ = ()
-    value: Value  # the array
+    value: Value  # the array; Conversions adds `.data`, `.item()`, and `.grad` for `origin.grad`
     origin: Any  # its place in the graph: a Leaf or a Node
+    writer: Any  # whoever else can change the array; usually None
 
     def __init__(
         self, data: Any, requires_grad: bool = False, dtype: Any = None, name: str | None = None
     ) -> None:
-        self.hold(real_array(data, dtype, requires_grad))
+        self.value, self.writer = real_array(data, dtype, requires_grad), None
         self.origin = Leaf(next(serials), bool(requires_grad), name, declared=True)
 
     def backward(self, grad: Any = None) -> None:
@@ -96,7 +101,7 @@ class Node:
 
     def shares(self, grad: Value) -> Iterable[tuple[Origin, Value]]:
         """The chain rule: given the gradient at the output, what is sent back to each input."""
-        tool = interpreter.get()  # None, unless something such as detect_anomaly is watching
+        tool = interpreter.get()  # such as detect_anomaly
         op, values, shares = self.op, self.values, []
         for position in self.wanted:
             if tool:
@@ -118,7 +123,7 @@ class Op:
     says that no gradient flows there. Given only arrays an op returns an array, else a Tensor.
     """
 
-    # What tools and the compiler ask of an op; ops/define.py explains them.
+    # The engine does without these. They are for tools, and ops/define.py explains them.
     is_built_in = is_elementwise = is_primitive = picks_elements = False
 
     def __init__(self, name: str, forward: Callable[..., Value], rules: Sequence[Rule | None]):
@@ -133,7 +138,7 @@ class Op:
         return self.rules[position](grad, out, *values, **settings)  # type: ignore[misc]
 
     def __call__(self, *args: Any, **settings: Any) -> Any:
-        """What `x @ w` and `np.tanh(x)` come to, by way of dispatch.py."""
+        """Apply the op. `x @ w` and `np.tanh(x)` look their op up in a table, and come here."""
         # 1. Take the arrays out of the Tensors, and note which of them need a gradient.
         inputs, values, wanted = [*args], [*args], []
         any_tensor = is_writable = False
@@ -144,7 +149,7 @@ class Op:
                 if arg.origin.requires_grad and recording.get() and self.rules[position]:
                     wanted.append(position)
             else:
-                values[position], is_writable = as_operand(arg), True
+                values[position], is_writable = as_operand(arg), True  # the user's own array
 
         # 2. Compute.
         tool = interpreter.get()
@@ -173,7 +178,7 @@ def wrap(value: Value, origin: Origin | None = None) -> Tensor:
 
 def walk(
     seeds: dict[Origin, Value],
-    shares: Callable[[Node, Value], Iterable[tuple[Origin, Value]]] = Node.shares,
+    shares_of: Callable[[Node, Value], Iterable[tuple[Origin, Value]]] = Node.shares,
 ) -> dict[Leaf, Value]:
     """From the gradients at some results, the gradient at every leaf behind them.
 
@@ -182,13 +187,13 @@ def walk(
     newest Node each time. Leaves pass nothing on: they are what is left at the end.
     """
     totals: dict[Any, Value] = dict(seeds)  # for each origin reached, the sum of its shares so far
-    waiting = sorted([(-node.serial, node) for node in seeds if isinstance(node, Node)])  # a heap
+    waiting = sorted([(-node.serial, node) for node in seeds if isinstance(node, Node)])
 
     while waiting:
-        _, node = heappop(waiting)  # the newest
-        for source, share in shares(node, dense(totals.pop(node))):
+        _, node = heappop(waiting)  # a heap gives its smallest, hence the minus: the newest
+        for source, share in shares_of(node, dense(totals.pop(node))):
             if source in totals:
-                totals[source] = totals[source] + share
+                totals[source] = plus(totals[source], share)
             else:
                 totals[source] = share
                 if isinstance(source, Node):

@@ -136,6 +136,10 @@ class NumpyLike:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def unshared(self) -> Any:
+        """The same values, safe from any later `+=` on this."""
+        return self
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and ufunc in IMPLEMENTATIONS:
             return IMPLEMENTATIONS[ufunc](*args)

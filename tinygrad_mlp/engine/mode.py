@@ -33,6 +33,8 @@ class Transform(NamedTuple):
 
 transform: ContextVar[Transform | None] = ContextVar("transform", default=None)
 recording: ContextVar[bool] = ContextVar("recording", default=True)
+predicting: ContextVar[bool] = ContextVar("predicting", default=False)  # so Dropout is off
+in_step: ContextVar[bool] = ContextVar("in_step", default=False)  # of training, or any `jit` call
 in_rule: ContextVar[bool] = ContextVar("in_rule", default=False)  # a user's, being recorded
 interpreter: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
 

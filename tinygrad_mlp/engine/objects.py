@@ -117,3 +117,17 @@ def reachable(
                 waiting.extend(inside)
             else:
                 waiting.extendleft(reversed(inside))
+
+
+def assign(thing: Any, name: str, value: Any) -> None:
+    """`thing.name = value`, without asking a `__setattr__` of its own."""
+    (type if isinstance(thing, type) else object).__setattr__(thing, name, value)
+
+
+def refill(container: Any, saved: list[tuple[Any, Any]]) -> None:
+    """Give a container the `entries` that it had."""
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(saved))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(x for _, x in saved)

@@ -16,6 +16,7 @@ from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value
 # A writer is a lock. Whoever holds it finds the array whole, and not halfway through an update.
 Writer: TypeAlias = AbstractContextManager[Any]
 _USER: Writer = nullcontext()
+_CHANGEABLE = (np.ndarray, NumpyLike)
 _CHEAPER_TO_COPY = 4096  # bytes
 
 # The last copy of each array, for as long as some graph holds that copy.
@@ -54,20 +55,20 @@ class Holder(NumpyLike):
 
 
 def private_copy(value: Value) -> Value:
-    """An ndarray that shares no memory. A tracer is its own copy, since it cannot be written to."""
+    """An ndarray that shares no memory."""
     if type(value) is np.ndarray:
         return value.copy()
-    return value if isinstance(value, NumpyLike) else np.array(value)
+    return value.unshared() if isinstance(value, NumpyLike) else np.array(value)
 
 
 def protect(
     out: Value, values: list[Value], args: Sequence[Any], keeps_values: bool, skips_first: bool
 ) -> Value:
     """`out`, safe from writes to an op's `args`. If a Node `keeps_values`, they are made so too."""
-    is_view = type(out) is np.ndarray and out.base is not None
+    is_view = getattr(out, "base", None) is not None
     for position, arg in enumerate(args):
         value = values[position]
-        if isinstance(value, np.ndarray) and not (isinstance(arg, Holder) and arg.writer is None):
+        if isinstance(value, _CHANGEABLE) and not (isinstance(arg, Holder) and arg.writer is None):
             if is_view or out is value:
                 out, is_view = snapshot(out), False
             if keeps_values and (position or not skips_first):
@@ -78,7 +79,7 @@ def protect(
 def snapshot(array: Value) -> Value:
     """A copy that nobody will write to. An array that has not changed is copied only once."""
     if not isinstance(array, np.ndarray):
-        return array
+        return array.unshared() if isinstance(array, NumpyLike) and array.shape else array
     if array.nbytes <= _CHEAPER_TO_COPY or array.dtype.hasobject:
         return array.copy("K")
     # `w.T` is a new object each time, so an array is known by its owner and its first numbers.

@@ -1,12 +1,15 @@
-"""Gradients that are zero almost everywhere, such as that of `x[i]` with respect to `x`.
+"""How the walk adds up shares, when there are very many or they are zero almost everywhere.
 
-Making a full array of each would turn a loop over n rows into n * n work. So adding them only
-piles them up, and the walk has the pile assembled in one go when its Node's turn comes.
+The gradient of `x[i]` with respect to `x` is such a patch. Making a full array of each would turn a
+loop over n rows into n * n work, so they pile up, and are assembled when their Node's turn comes.
 """
 
 from collections.abc import Sequence
+from operator import add
 
 from tinygrad_mlp.engine.dispatch import Value
+
+_RUN = 256
 
 
 class Patch:
@@ -23,27 +26,38 @@ class Patch:
         return self.assemble([self])
 
     def __add__(self, share: Value) -> "Patch":
-        return _Pile(self).__add__(share)
+        return _Total().__add__(self).__add__(share)
 
     __radd__ = __add__
 
 
-class _Pile(Patch):
-    """A running total: patches that wait to be assembled, and the sum of the other shares."""
+class _Total(Patch):
+    """Patches that wait to be assembled, and the sum of the other shares."""
 
-    def __init__(self, first: Patch) -> None:
-        self.patches, self.rest = [first], None
+    def __init__(self) -> None:
+        self.patches: list[Patch] = []
+        self.sums: list[Value] = []  # of runs of shares: one long running total would round badly
+        self.count = 0
 
     def __add__(self, share: Value) -> Patch:
         if isinstance(share, Patch):
             self.patches.append(share)
-        else:
-            self.rest = share if self.rest is None else self.rest + share
+            return self
+        self.sums.append(self.sums.pop() + share if self.count % _RUN else share)
+        self.count += 1
         return self
 
     def dense(self) -> Value:
-        assembled = self.patches[0].assemble(self.patches)
-        return assembled if self.rest is None else self.rest + assembled
+        parts = self.sums + ([self.patches[0].assemble(self.patches)] if self.patches else [])
+        while len(parts) > 1:  # in pairs
+            parts = [*map(add, parts[::2], parts[1::2]), *parts[len(parts) // 2 * 2 :]]
+        return parts[0]
+
+
+def plus(total: Value, share: Value) -> Value:
+    """`total + share`, to be finished by `dense`."""
+    is_narrow = not isinstance(total, Patch) and total.dtype.itemsize < 8
+    return _Total() + total + share if is_narrow and not isinstance(share, Patch) else total + share
 
 
 def dense(gradient: Value) -> Value:

@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from functools import cache
+from traceback import walk_tb
 from types import CodeType, FrameType
 from typing import NamedTuple, TypeAlias
 
@@ -31,6 +32,12 @@ class Site(NamedTuple):
     @classmethod
     def here(cls) -> Site:
         return cls.at(users_call())
+
+    @classmethod
+    def of(cls, error: BaseException) -> Site:
+        """The user's last line on the way to `error`."""
+        lines = [cls(frame.f_code.co_filename, n) for frame, n in walk_tb(error.__traceback__)]
+        return next((site for site in lines[::-1] if is_users_file(site.file)), lines[-1])
 
     @property
     def text(self) -> str:

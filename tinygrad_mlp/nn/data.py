@@ -42,6 +42,12 @@ def _not_numbers(name: str, detail: str) -> str:
     )
 
 
+def all_finite(array: Value) -> bool:
+    """As an assertion, which compiled code repeats. `require_finite` says what is wrong."""
+    is_float = array.dtype.kind == "f"
+    return not is_float or bool(assertion(np.count_nonzero(np.isfinite(array)) == array.size))
+
+
 def require_finite(array: Array, name: str, first_row: int = 0) -> None:
     """Raise, naming the row and column, at the first NaN or infinity."""
     for block in blocks(array) if array.dtype.kind == "f" else ():

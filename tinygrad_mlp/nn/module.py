@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from textwrap import indent
 from typing import Any, Self
 
@@ -11,19 +10,15 @@ import numpy as np
 
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.mode import recording
+from tinygrad_mlp.engine.mode import predicting
 from tinygrad_mlp.engine.trees import leaves_with_paths
 from tinygrad_mlp.nn.buffer import Buffer
-from tinygrad_mlp.nn.data import as_numbers, require_exact, require_finite
+from tinygrad_mlp.nn.data import as_numbers, require_exact
+from tinygrad_mlp.nn.prediction import Finish, Predictor
 from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.nn.search import dotted, search
 from tinygrad_mlp.nn.state import Stateful, check_call, named_state
 from tinygrad_mlp.ops.softmax import softmax
-
-_CHUNK_ROWS = 1024
-
-# Predicting does not touch the modules' own flags, so other threads can go on training.
-_predicting: ContextVar[bool] = ContextVar("predicting", default=False)
 
 
 class Module(Stateful):
@@ -43,6 +38,7 @@ class Module(Stateful):
 
     data_schema = Schema()
     saved_flags: tuple[str, ...] = ("training",)  # they change with use, and a file restores them
+    guard_ignores = ("state_notes", "_predictor")
     _training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,6 +68,12 @@ class Module(Stateful):
     def named_modules(self) -> dict[str, Module]:
         """The same by their dotted names, with "" for this one."""
         return {dotted(path): m for path, m in search(self) if isinstance(m, Module)}
+
+    def attributes_with_state(self) -> set[str]:
+        """Those that `parameters()` would look at again, for the guard to watch."""
+        held = {str(path.steps()[0].key) for path, _ in search(self, into_modules=False)[1:]}
+        vacant = {name for name, part in vars(self).items() if _is_vacant(part)}
+        return held | vacant
 
     def named_tensors(self) -> dict[str, Tensor]:
         """All that a file keeps: parameters, Buffers, and Tensors of integers."""
@@ -137,7 +139,7 @@ class Module(Stateful):
     @property
     def training(self) -> bool:
         """Whether Dropout and its like are active. They never are during `predict`."""
-        return self._training and not _predicting.get()
+        return self._training and not predicting.get()
 
     @training.setter
     def training(self, mode: bool) -> None:
@@ -156,16 +158,25 @@ class Module(Stateful):
     def predict(self, x: Any) -> Array:
         """The number of the most likely class for each row. For regression, see `predict_raw`."""
         x = x.detach() if isinstance(x, Tensor) else x  # a choice has no gradient to lose
-        return self._predict(x, lambda outputs: self._class_logits(outputs).argmax(axis=-1))
+        return self._predict(x, Module._classes)
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class for each row."""
-        finish = np.array if self._ends_in_softmax() else softmax
-        return self._predict(x, lambda outputs: finish(self._class_logits(outputs)))
+        return self._predict(x, Module._probabilities)
 
     def predict_raw(self, x: Any) -> Array:
         """The outputs as they are: a classifier's logits, or a regression's values."""
-        return self._predict(x, np.array)
+        return self._predict(x, Module._values)
+
+    def _classes(self, outputs: Array) -> Any:
+        return self._class_logits(outputs).argmax(axis=-1)
+
+    def _probabilities(self, outputs: Array) -> Any:
+        logits = self._class_logits(outputs)
+        return logits.copy() if self._ends_in_softmax() else softmax(logits)
+
+    def _values(self, outputs: Array) -> Any:
+        return np.copy(outputs)
 
     def _class_logits(self, outputs: Array) -> Array:
         if outputs.shape[-1:] in ((), (1,)):
@@ -179,8 +190,7 @@ class Module(Stateful):
     def _ends_in_softmax(self) -> bool:
         return False
 
-    def _predict(self, x: Any, finish: Callable[[Array], Array]) -> Array:
-        """Run in evaluation mode, a chunk of rows at a time, and record no graph."""
+    def _predict(self, x: Any, finish: Finish) -> Array:
         if isinstance(x, Tensor):
             x.refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
         given = self.data_schema.match_x(x)
@@ -188,25 +198,8 @@ class Module(Stateful):
         if x is not given and x.dtype.kind == "f":  # the layers cannot see which were integers
             for weight in self.parameters()[:1]:
                 require_exact(given, weight.dtype, "x")
-
-        def chunk(start: int) -> Array:
-            rows = x if x.ndim == 1 else x[start : start + _CHUNK_ROWS]
-            require_finite(rows, "x", start)
-            outputs = self(rows)
-            return finish(outputs.value if isinstance(outputs, Tensor) else outputs)
-
-        was_recording, was_predicting = recording.set(False), _predicting.set(True)
-        try:
-            first = chunk(0)
-            if x.ndim == 1 or len(x) <= _CHUNK_ROWS:
-                return first
-            results = np.empty((len(x), *first.shape[1:]), first.dtype)
-            for start in range(0, len(x), _CHUNK_ROWS):
-                results[start : start + _CHUNK_ROWS] = chunk(start) if start else first
-            return results
-        finally:
-            recording.reset(was_recording)
-            _predicting.reset(was_predicting)
+        predictor = vars(self).get("_predictor") or vars(self).setdefault("_predictor", Predictor())
+        return predictor(self, x, finish)  # type: ignore[no-any-return]
 
     def describe(self) -> str:
         """This module's own line in a summary."""
@@ -237,6 +230,10 @@ class Module(Stateful):
         held = {".".join(map(str, path)): part for path, part in leaves_with_paths(vars(self))}
         held |= {dotted(path): part for path, part in inner}  # `held` has the repeats too
         return {name: part for name, part in held.items() if isinstance(part, Module)}
+
+
+def _is_vacant(part: Any) -> bool:
+    return part is None or (type(part) in (list, dict) and not part)
 
 
 def run_to_the_end(*changes: Callable[[], None]) -> None:

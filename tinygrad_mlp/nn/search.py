@@ -21,7 +21,7 @@ class Searchable:
     """A Module, as far as the search is concerned."""
 
 
-def search(root: Searchable, *, into_modules: bool = True, into_objects: bool = True) -> Found:
+def search(root: Any, *, into_modules: bool = True, into_objects: bool = True) -> Found:
     """`root`, and each Module and Tensor within it, once each.
 
     What attributes and plain containers hold comes first. So a closure or another object that
@@ -36,7 +36,7 @@ def search(root: Searchable, *, into_modules: bool = True, into_objects: bool = 
         if role == "object" or (role == "module" and hasattr(thing, "__slots__")):
             passed_over.append(thing)
         if isinstance(thing, (Searchable, SimpleNamespace)):
-            return [(Attribute(k), part) for k, part in vars(thing).items() if _role(type(part))]
+            return [(Attribute(k), part) for k, part in _promising([*vars(thing).items()])]
         return _promising(entries(thing)) if isinstance(thing, (dict, list, tuple, deque)) else ()
 
     def all_parts(thing: Any) -> Parts:

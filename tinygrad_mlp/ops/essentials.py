@@ -1,9 +1,10 @@
 """The four ops of an MLP, to be read beside engine/core.py.
 
-    loss = cross_entropy(tanh(x @ w1 + b1) @ w2 + b2, targets)
+    loss = cross_entropy(tanh(x @ w1 + b1) @ w2 + b2, targets, average=True)
 
 A rule is given `grad`, the gradient at the op's output; then that output; then the op's arguments.
-It returns the share of one argument.
+It returns the share of one argument. `op` and `ufunc_op` make an Op, and the second also enters it
+in the table by which NumPy's function and its operator, such as `@`, find it.
 """
 
 import math
@@ -38,24 +39,26 @@ def _matmul_rule_for_w(grad: Value, out: Value, x: Value, w: Value) -> Value:
     return right_share(grad, x, w)
 
 
+# ProductOp and `product` only pick NumPy's quickest call for `@`.
 matmul = ufunc_op(np.matmul, _matmul_rule_for_x, _matmul_rule_for_w, kind=ProductOp)
 
 
 def _cross_entropy(logits: Value, targets: Value, average: bool = False) -> Value:
-    """Each row's -sum(targets * log(softmax(logits))), or their mean. Targets sum to one in a row.
+    """Each row's -sum(targets * log(softmax(logits))), or their mean.
 
-    Written out, that is log(sum(exp(logits))) - sum(targets * logits).
+    softmax(z) is exp(z) / sum(exp(z)). A row of targets is one-hot, or other probabilities, and
+    gets no gradient. Since it sums to one, the loss is log(sum(exp(z))) - sum(targets * z).
     """
     shifted = shifted_down(logits, -1)  # by each row's largest: the same loss, and no overflow
     total = np.exp(shifted).sum(axis=-1, keepdims=True)
-    losses = np.log(total)[..., 0] - expected(shifted, targets)
+    losses = np.log(total)[..., 0] - expected(shifted, targets)  # sum(targets * shifted)
     return mean.forward(losses, axis=None, keepdims=False) if average else losses
 
 
 def _cross_entropy_rule(
     grad: Value, out: Value, logits: Value, targets: Value, average: bool = False
 ) -> Value:
-    """The derivative of the first term above is softmax(logits), and of the second, the targets."""
+    """The derivative of log(sum(exp(z))) by z[i] is exp(z[i]) / sum(exp(z)): the softmax."""
     per_row = widened(grad) / math.prod(logits.shape[:-1]) if average else grad[..., None]
     return per_row * (softmax_op(logits, axis=-1) - targets)
 

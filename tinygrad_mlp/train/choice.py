@@ -1,105 +1,66 @@
-"""What "auto" picks: the back end that would finish first, compiling included.
+"""Which back end takes the next epochs of a `fit`, and why."""
 
-The estimate depends only on sizes, never on a clock or on what happens to be compiled already.
-Back ends differ in rounding, and a seed must reproduce a run exactly. Times are microseconds on a
-3 GHz x86 core, and leave out the matrix products that all back ends do.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from tinygrad_mlp import extras
-from tinygrad_mlp.compiler.canonical import Canonicalizer
-from tinygrad_mlp.compiler.layout import is_view
-from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import interpreter
+from tinygrad_mlp.staging import costs
+from tinygrad_mlp.staging.compiled import Compiled
+from tinygrad_mlp.staging.stage import stage
+from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.step import Step
-from tinygrad_mlp.train.tracing import trace_step
+
+_TOO_SHORT = "The run is too short to repay compiling."
 
 
-class _Guess(NamedTuple):
-    """A cost that is known without tracing, which would itself take as long as ten steps."""
+class Choice:
+    """`compiled` is None for eager steps. "auto" goes native on all but tiny runs."""
 
-    start: float
-    start_per_tensor: float
-    step: float
-    step_per_tensor: float
-    step_per_stored_byte: float  # of the weights and the optimizer's state
-    step_per_activation_byte: float
+    def __init__(self, step: Step, rows: Rows, batch_size: int, backend: str) -> None:
+        self.compiled: Compiled | None = None
+        self.reason = None if backend in ("auto", "native") else f"backend={backend!r} was named."
+        self._step, self._backend, self._batch_size = step, backend, batch_size
+        sizes = (batch_size, len(rows.chosen) % batch_size)
+        self._batches = [tuple(rows.batch(slice(size))) for size in sizes if size]
+        self._due = 0  # the number of steps taken at which to choose again
+        self._staged_at = self._pause = 0
+        self._was_native = False
 
+    @property
+    def backend(self) -> str:
+        return self.compiled.backend if self.compiled else "eager"
 
-_EAGER = _Guess(0, 0, 120, 16, 0.0008, 0.0015)
-_NUMPY = _Guess(3_000, 550, 18, 4.3, 0.0005, 0.0005)
-_LEAST_NATIVE = _Guess(100_000, 2_800, 0, 0, 0, 0)
-_WORST_UNDERESTIMATE = 6  # of a NumPy step by its guess, as with GELU and dropout
-_SECOND_SHAPE = 0.6  # what compiling for a short last batch adds to the start
+    def review(self, taken: int, expected: int) -> None:
+        """Choose for a run that has `taken` some steps, and is `expected` to take so many more."""
+        if self.compiled and self.compiled.guard.changed():  # by a callback, say
+            self._step.find_tensors()
+            self.compiled, self.reason = None, "Something that the step reads keeps changing."
+            has_lasted = taken - self._staged_at >= costs.WORTH_TRACING
+            self._due = taken + self._pause * (not has_lasted)
+            self._pause = 0 if has_lasted else 2 * self._pause + costs.WORTH_TRACING
+        if interpreter.get() is not None:
+            self.reason = "A tool such as detect_anomaly must see every op."
+        elif self._backend in ("numpy", "native") and not self.compiled:
+            staged = stage(self._step, self._batches, effects_may_stop=True)
+            self.compiled = Compiled(staged, self._backend, in_bursts=True)
+        elif self._backend == "auto" and taken >= self._due and self.backend != "native":
+            self._due, self._staged_at = taken + expected, taken
+            self._choose(taken, expected)
 
-# Halfway between a fit to 90 networks on one processor and timings on a slower one.
-# First, what native code takes to compile, over NumPy source:
-_TO_START, _PER_OPERATION, _PER_PRODUCT_SHAPE = 105_000, 350, 10_800
-_PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS = 30_000
-# and what it then saves, on a step and on each operation:
-_PER_STEP = 6
-_PER_CALL, _PER_PRODUCT, _PER_BYTE, _PER_BYTE_BY_ROWS = 0.7, 2.2, 4e-5, 1e-4
-_MORE_PER_BYTE = {"tanh": 1e-3, "where": 9e-4, "exp": 1.8e-4, "log": 1.8e-4, "log1p": 1.8e-4}
-
-
-class Chooser:
-    """Chooses for one Step and one size of batch, as often as the outlook changes."""
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._break_even: float | None = None
-
-    def backend(self, steps: int, batch: Sequence[Array], has_short_batch: bool = False) -> str:
-        """The fastest way to take `steps` steps."""
-        if not self._step.watch.is_pure or interpreter.get() is not None:
-            return "eager"
-        starts = 1 + _SECOND_SHAPE * has_short_batch
-
-        def total(cost: _Guess, steps: int) -> float:
-            start = cost.start + cost.start_per_tensor * len(self._step.tensors)
-            return starts * start + steps * self._guess_step(cost, len(batch[0]))
-
-        if total(_EAGER, steps) <= total(_NUMPY, steps):
-            return "eager"
-        # Tracing tells more, but is only worth its time if native code stands a chance.
-        is_short = total(_NUMPY, steps * _WORST_UNDERESTIMATE) < total(_LEAST_NATIVE, steps)
-        if is_short or not extras.installed("llvmlite"):
-            return "numpy"
-        if self._break_even is None:
-            program = Canonicalizer().run(trace_step(self._step, batch))
-            work = [var for var in program.steps if not is_view(var)]
-            saving = _PER_STEP + sum(map(_saving, work))
-            self._break_even = _compiling(work, len(batch[0])) / saving
-        return "native" if steps > starts * self._break_even else "numpy"
-
-    def _guess_step(self, cost: _Guess, rows: int) -> float:
-        tensors = self._step.tensors
-        matrices = [param for param in self._step.optimizer.params if param.ndim == 2]
-        stored = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
-        activations = rows * sum(matrix.shape[1] * matrix.dtype.itemsize for matrix in matrices)
-        by_size = cost.step_per_stored_byte * stored + cost.step_per_activation_byte * activations
-        return cost.step + cost.step_per_tensor * len(tensors) + by_size
-
-
-def _compiling(work: list[Var], rows: int) -> float:
-    """Each shape of matrix product needs kernels of its own, unless it is of a single row."""
-    products = [var for var in work if var.kind == "matmul"]
-    shapes = len({(var.args[0].shape, var.shape) for var in products}) if rows > 1 else 0
-    # Only a guess, since asking the native back end would mean loading LLVM.
-    multiplications = sum(var.size * var.args[0].shape[-1] for var in products)
-    has_unequal_shards = rows % 2 and rows > 16 and multiplications > 300_000
-    each = _PER_PRODUCT_SHAPE_IN_UNEQUAL_SHARDS if has_unequal_shards else _PER_PRODUCT_SHAPE
-    return _TO_START + _PER_OPERATION * len(work) + each * shapes
-
-
-def _saving(operation: Var) -> float:
-    if operation.kind == "matmul":
-        return _PER_PRODUCT
-    arrays = [operation, *(var for var in operation.sources if var.size > 1)]
-    goes_by_rows = len({var.shape for var in arrays}) > 1  # a broadcast or a reduction
-    rate = _PER_BYTE_BY_ROWS if goes_by_rows else _PER_BYTE
-    size = max(var.size * var.dtype.itemsize for var in arrays)
-    return _PER_CALL + size * (rate + _MORE_PER_BYTE.get(operation.kind, 0))
+    def _choose(self, taken: int, steps: int) -> None:
+        weights = sum(weight.size for weight in self._step.optimizer.params)
+        products = costs.seconds_to_multiply(3 * steps * self._batch_size * weights)
+        if steps < costs.WORTH_TRACING and products < costs.WORTH_NATIVE / 2:
+            self.reason = _TOO_SHORT
+            return
+        try:
+            staged = stage(self._step, self._batches)
+        except Exception as error:  # if the fault is the data's, the eager step will say so
+            # The first steps may build layers or fill caches, so try again in a while.
+            self.reason, self._due = str(error), 4 * taken + 1
+            return
+        seconds = steps * costs.seconds_on_numpy(staged.traces[0].program)
+        if self._was_native or seconds >= costs.WORTH_NATIVE:
+            self.compiled = Compiled(staged, "auto", in_bursts=True)
+            self.reason, self._was_native = self.compiled.reason, True
+            self._due = 1 << 62
+        else:
+            self.compiled = self.compiled or Compiled(staged, "numpy", in_bursts=True)
+            self.reason = _TOO_SHORT

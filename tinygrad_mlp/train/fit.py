@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def fit(
     optimizer: Adam by default. Passing the same one again continues the same run.
     batch_size: rows per step, or None for all. The last batch of an epoch may be short.
     seed: fixes the shuffling, the validation split, and any Dropout that has no seed of its own.
-    backend: "eager", "numpy", "native", or "auto" for whichever will finish first.
+    backend: "eager", "numpy", "native", or "auto" for native code wherever it is safe and pays.
     progress: whether to show a bar; by default, on long runs in a terminal or a notebook.
     validation_data: `(x, y)` or `(x, y, sample_weight)`, scored after each epoch; or else
     validation_fraction: the share of the rows to hold out for that.
@@ -86,12 +87,14 @@ def fit(
     if monitor is not None and patience is None:
         raise ValueError("monitor chooses what early stopping watches. Pass patience as well.")
     run_seed = _run_seed(seed, optimizer)
+    while isinstance(loss, partial) and isinstance(inner := loss.func, partial):
+        loss = partial(inner.func, *inner.args, *loss.args, **inner.keywords | loss.keywords)
 
     with _in_training_mode(model), ExitStack() as undo:
         # If the data is refused, which the first epoch may yet do, everything is put back.
         undo.callback(setattr, model, "data_schema", model.data_schema)
         model.data_schema = schema_after_fit(model, x, y, loss)
-        step = Step(model, loss, optimizer, backend)
+        step = Step(model, loss, optimizer)
         task = Task(model, loss, _load(step, x, y, sample_weight))
         training, validation = _hold_out(step, task, validation_data, validation_fraction, run_seed)
 
@@ -99,7 +102,7 @@ def fit(
         training = weighting.apply(training, step.dtype)
         validation = validation and weighting.apply(validation, step.dtype)
         if any(rows and len(rows.tables) > 2 for rows in (training, validation)):
-            step = Step(model, WeightedLoss(weighting.loss), optimizer, backend)
+            step = Step(model, WeightedLoss(weighting.loss), optimizer)
         scorer = Scorer(task, step.loss, weighting, metrics, training, validation)
         scorer.check()
         stopping = EarlyStopping(scorer, monitor, patience, min_delta) if patience else None
@@ -108,7 +111,7 @@ def fit(
         _seed_run(model, optimizer, run_seed, seed is not None, undo)
         size = int(min(batch_size or len(training.chosen), len(training.chosen)))
         bar = Progress(progress, epochs)
-        loop = Loop(step, training, size, run_seed if shuffle else None, history, bar)
+        loop = Loop(step, backend, training, size, run_seed if shuffle else None, history, bar)
         undo.callback(loop.checkpoint.restore)
         try:
             with closing(loop):
@@ -140,13 +143,15 @@ def _run(
     is_full_batch = loop.batch_size == len(loop.rows.chosen)
     lags = stopping and stopping.curve == "loss" and is_full_batch and epochs > 1
     for before in loop.epochs(epochs, likely, one_at_a_time=is_watched):
-        for name, score in scorer.scores().items():
+        expected = likely if history.backend == "native" else 0
+        for name, score in scorer.scores(expected).items():
             history[name].append(score)
         is_over = stopping and stopping.should_stop(history, before if lags else loop.checkpoint)
         if callback:
             answer = callback(history)
             is_over = is_over or (isinstance(answer, bool | np.bool_) and bool(answer))
-            loop.take_checkpoint()  # it may have set weights
+            loop.step.find_tensors()  # it may have set weights, or added some
+            loop.take_checkpoint()
         if is_over:
             history.stopped_early = len(history.loss) < epochs
             break
@@ -155,7 +160,7 @@ def _run(
 def _load(step: Step, x: Any, y: Any, weights: Any = None, *, prefix: str = "") -> Rows:
     schema = step.model.data_schema
     x, y = schema.match_x(x, f"{prefix}x"), schema.match_y(y, f"{prefix}y")
-    rows = load_rows(x, y, weights, step.dtype, step.watch.is_pure, prefix)
+    rows = load_rows(x, y, weights, step.dtype, step.takes_floats, prefix)
     if not hasattr(y, "dtype") and getattr(step.loss, "func", step.loss) in LOSSES:
         require_exact(y, step.dtype, f"{prefix}y")  # the loss may get these integers as floats
     return rows

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.mode import interpreter
 from tinygrad_mlp.train.checkpoint import Checkpoint
-from tinygrad_mlp.train.choice import Chooser
+from tinygrad_mlp.train.choice import Choice
 from tinygrad_mlp.train.dataset import Rows, shuffled
 from tinygrad_mlp.train.history import History
 from tinygrad_mlp.train.progress import Progress
@@ -33,6 +32,7 @@ class Loop:
     """`checkpoint` is always the latest state that is known to be whole and finite."""
 
     step: Step
+    backend: str
     rows: Rows
     batch_size: int
     shuffle_seed: int | None
@@ -44,32 +44,39 @@ class Loop:
         count = len(self.rows.chosen)
         self._sizes = np.diff([*range(0, count, self.batch_size), count])
         self._burst = 1  # steps
-        self._planned_epochs = 0
-        self._runner: Runner | None = None
+        self._choice = Choice(self.step, self.rows, self.batch_size, self.backend)
+        self._runner = Runner(self.step, self.rows, self.batch_size, None)
         self.take_checkpoint()
         self._non_finite = self.checkpoint.count_non_finite()  # a user's mask may hold infinities
 
     def take_checkpoint(self) -> None:
-        self.checkpoint = Checkpoint(self.step.tensors, self._optimizer)
+        self.checkpoint = self._new_checkpoint()
+
+    def _new_checkpoint(self) -> Checkpoint:
+        compiled = self._choice.compiled
+        tensors = [*self.step.tensors, *(compiled.guard.tensors if compiled else ())]
+        return Checkpoint(list(dict.fromkeys(tensors)), self._optimizer)
 
     def epochs(self, total: int, likely: int, one_at_a_time: bool) -> Iterator[Checkpoint]:
         """Train. Whenever some epochs have been added to the history, yield the state before them.
 
         A run that may stop early is expected to last `likely` epochs, or twice what it has so far.
         """
-        steady_since = 0
-        while (remaining := total - len(self.history.loss)) > 0:
+        choice, per_epoch = self._choice, len(self._sizes)
+        while (remaining := total - (done := len(self.history.loss))) > 0:
             self._optimizer.require_rate()
-            if self.step.watch.changed():  # by a callback, say; and it may well be again
-                self.step = self.step.renewed()
+            choice.review(done * per_epoch, min(remaining, max(likely, done)) * per_epoch)
+            self.history.backend, self.history.reason = choice.backend, choice.reason
+            if (runner := self._runner).compiled is not choice.compiled:
+                runner = self._runner = Runner(
+                    self.step, self.rows, self.batch_size, choice.compiled
+                )
                 self.take_checkpoint()
-                done = len(self.history.loss)
-                likely, steady_since = done - steady_since if done else likely, done
-            expected = max(likely, len(self.history.loss) - steady_since)
-            runner = self._current_runner(min(remaining, expected))
+                self._non_finite = self.checkpoint.count_non_finite()
             count = 1
-            if self.step.watch.is_pure and not (self._optimizer.schedule or one_at_a_time):
-                most = min(self._burst // len(self._sizes), _BURST_ROWS // len(self.rows.chosen))
+            sees_epoch = not choice.compiled or choice.compiled.guard.reads("_epoch")
+            if not (sees_epoch or self._optimizer.schedule or one_at_a_time):
+                most = min(self._burst // per_epoch, _BURST_ROWS // len(self.rows.chosen))
                 count = min(max(most, 1), remaining)
             before = self.checkpoint
             self._train(runner, count)
@@ -78,25 +85,7 @@ class Loop:
 
     def close(self) -> None:
         self.progress.close(self.history)
-        if self._runner is not None:
-            self._runner.close()
-
-    def _current_runner(self, expected_epochs: int) -> Runner:
-        runner, backend = self._runner, self.step.backend
-        is_current = runner is not None and runner.step is self.step
-        if interpreter.get() is not None:  # a tool such as detect_anomaly must see every op
-            backend = "eager"
-        elif backend == "auto" and is_current and expected_epochs < 2 * self._planned_epochs:
-            backend = self.history.backend
-        elif backend == "auto":
-            batch = self.rows.batch(slice(self._sizes[0]))
-            steps, is_uneven = expected_epochs * len(self._sizes), self._sizes[-1] < self._sizes[0]
-            backend = Chooser(self.step).backend(steps, batch, is_uneven)
-            self._planned_epochs = expected_epochs
-        if runner is None or not is_current or backend != self.history.backend:
-            runner = self._runner = Runner(self.step, self.rows, self.batch_size, backend)
-            self.history.backend = backend
-        return runner
+        self._runner.close()
 
     def _train(self, runner: Runner, epochs: int) -> None:
         chosen, first_epoch = self.rows.chosen, self._optimizer.epoch
@@ -116,7 +105,7 @@ class Loop:
                     raise self._diverged("the loss", losses[: done - 1])
                 if done == len(losses):
                     self._optimizer.epoch = first_epoch + epochs
-                reached = Checkpoint(self.step.tensors, self._optimizer)
+                reached = self._new_checkpoint()
                 if reached.count_non_finite() > self._non_finite:
                     raise self._diverged("a weight or the optimizer's state", losses[: done - 1])
             except BaseException:

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import wrap
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.mode import no_grad
+from tinygrad_mlp.engine.mode import no_grad, predicting
 from tinygrad_mlp.nn.losses import LOSSES
+from tinygrad_mlp.staging.jit import Jitted
 from tinygrad_mlp.train.checkpoint import Checkpoint
 from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.history import History
@@ -19,6 +22,8 @@ from tinygrad_mlp.train.step import Loss
 from tinygrad_mlp.train.task import Task
 from tinygrad_mlp.train.weights import Weighting
 
+# From some rows to their outputs; and their loss, if the targets and weights are given.
+Evaluate = Callable[[Rows, Array, list[Array]], tuple[Array, Any]]
 _CHUNK_ELEMENTS = 1 << 20  # of inputs, or of outputs
 
 
@@ -36,28 +41,37 @@ class Scorer:
     def __post_init__(self) -> None:
         self.metrics = named_metrics(self.metrics)
         names = ["loss", *self.metrics]
+        model, loss = self.task.model, self.loss
+
+        def evaluate(x: Array, *given: Array) -> tuple[Any, Any]:
+            outputs = value_of(model(x))
+            outputs = outputs if outputs.ndim else outputs.reshape(1)
+            return outputs, loss(wrap(outputs), *given) if given else None
+
+        self._jitted = Jitted(evaluate, "auto")
         self.names = names + [f"val_{name}" for name in names if self.validation]
 
-    def scores(self) -> dict[str, float]:
-        """The next point of each curve but the training loss."""
-        return self._scores(self.metrics, True, self._outputs)
+    def scores(self, expected: int) -> dict[str, float]:
+        """The next point of each curve but the training loss, of about `expected` in all."""
+        return self._scores(self.metrics, True, partial(self._evaluated, expected=expected))
 
     def check(self) -> None:
         """Refuse data that cannot be scored before any training, with zeros for the outputs."""
 
-        def zeros(rows: Rows, chunk: Array) -> Array:
-            first = self._outputs(rows, chunk[:2])
-            return np.zeros((len(chunk), *first.shape[1:]), first.dtype)
+        def with_zeros(rows: Rows, chunk: Array, given: list[Array]) -> tuple[Array, Any]:
+            first = self.task.model.predict_raw(rows.inputs(chunk[:2]))
+            outputs = np.zeros((len(chunk), *first.shape[1:]), first.dtype)
+            return outputs, self.loss(wrap(outputs), *given) if given else None
 
         ours = {name: metric for name, metric in self.metrics.items() if not callable(metric)}
-        self._scores(ours, self.task.function in LOSSES, zeros)
+        self._scores(ours, self.task.function in LOSSES, with_zeros)
 
     def _scores(
-        self, metrics: dict[str, Any], with_loss: bool, predict: Callable[[Rows, Array], Array]
+        self, metrics: dict[str, Any], with_loss: bool, evaluate: Evaluate
     ) -> dict[str, float]:
-        scores = self._score(self.training, metrics, False, predict) if metrics else {}
+        scores = self._score(self.training, metrics, False, evaluate) if metrics else {}
         if self.validation:
-            validated = self._score(self.validation, metrics, with_loss, predict)
+            validated = self._score(self.validation, metrics, with_loss, evaluate)
             scores |= {f"val_{name}": score for name, score in validated.items()}
         return scores
 
@@ -66,26 +80,36 @@ class Scorer:
         rows: Rows,
         metrics: dict[str, Any],
         with_loss: bool,
-        predict: Callable[[Rows, Array], Array],
+        evaluate: Evaluate,
     ) -> dict[str, float]:
         tallies = {name: new_metric(metric, self.task) for name, metric in metrics.items()}
         loss = 0.0
         with no_grad(), np.errstate(all="ignore"):
             for chunk in _chunks(rows.chosen, self.task.first_output.size):
-                outputs, (targets, *weights) = predict(rows, chunk), rows.targets(chunk)
+                targets, *weights = given = [*rows.targets(chunk)]
+                outputs, chunk_loss = evaluate(rows, chunk, given if with_loss else [])
                 if with_loss:
                     share = 1 if self.weighting.is_summed else len(chunk) / len(rows.chosen)
-                    loss += share * self.loss(wrap(outputs), targets, *weights).item()
+                    loss += share * chunk_loss.item()
                 counts = self.weighting.counts(targets, *weights) if weights and tallies else None
                 for tally in tallies.values():
                     tally.add(outputs, targets, counts)
             results = {name: tally.result() for name, tally in tallies.items()}
         return {"loss": loss, **results} if with_loss else results
 
-    def _outputs(self, rows: Rows, chunk: Array) -> Array:
+    def _evaluated(
+        self, rows: Rows, chunk: Array, given: list[Array], expected: int
+    ) -> tuple[Array, Any]:
         pieces = _chunks(chunk, rows.tables[0][0].size)
-        outputs = [self.task.model.predict_raw(rows.inputs(piece)) for piece in pieces]
-        return np.concatenate(outputs, axis=None if outputs[0].ndim == 0 else 0)
+        token = predicting.set(True)
+        try:
+            if len(pieces) == 1:
+                return self._jitted.call((rows.inputs(chunk), *given), {}, expected)  # type: ignore[no-any-return]
+            parts = [self._jitted.call((rows.inputs(x),), {}, expected)[0] for x in pieces]
+        finally:
+            predicting.reset(token)
+        outputs = np.concatenate(parts)
+        return outputs, self.loss(wrap(outputs), *given) if given else None
 
 
 def _chunks(chosen: Array, width: int) -> list[Array]:

@@ -18,6 +18,7 @@ class Progress:
         self._due = time.perf_counter() + (0 if wanted else _PATIENCE)
         self._epochs = epochs
         self._bar: Any = None
+        self._told: set[str | None] = {None}
 
     def update(self, history: History, part_of_epoch: float = 0.0) -> None:
         if not self._enabled or time.perf_counter() < self._due:
@@ -28,6 +29,9 @@ class Progress:
 
             layout = "{l_bar}{bar}| epoch {n:.0f}/{total} [{elapsed}<{remaining}{postfix}]"
             self._bar = tqdm(total=self._epochs, initial=done, bar_format=layout)
+        if history.reason not in self._told:
+            self._told.add(history.reason)
+            self._bar.write(f"Running on {history.backend!r}. {history.reason}", file=sys.stderr)
         latest = {name: curve[-1] for name, curve in history.curves.items() if curve}
         self._bar.set_postfix(latest, refresh=False)
         self._bar.update(done - self._bar.n)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.train.compiled import CompiledStep
+from tinygrad_mlp.staging.compiled import Compiled
 from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.step import Step
 
@@ -16,15 +16,12 @@ _CONVERTED_AT_ONCE = 1 << 18  # elements
 class Runner:
     """Runs a Step on batches of `rows`."""
 
-    def __init__(self, step: Step, rows: Rows, batch_size: int, backend: str) -> None:
+    def __init__(self, step: Step, rows: Rows, batch_size: int, compiled: Compiled | None) -> None:
         self.step = step
         self._rows, self._batch_size = rows, batch_size
         self._per_epoch = -(-len(rows.chosen) // batch_size)
         self._short = len(rows.chosen) % batch_size  # the rows of an epoch's last batch, or 0
-        self._compiled = None
-        if backend != "eager":
-            batches = [rows.batch(slice(size)) for size in (batch_size, self._short) if size]
-            self._compiled = CompiledStep(step, batches, backend, in_bursts=True)
+        self.compiled = compiled
 
     def run(self, order: Array, first: int, count: int) -> Array:
         """The losses of up to `count` steps. If one is not finite, it is the last.
@@ -39,8 +36,8 @@ class Runner:
         return np.array(losses)
 
     def close(self) -> None:
-        if self._compiled is not None:
-            self._compiled.release_tensors()
+        if self.compiled is not None:
+            self.compiled.release_tensors()
 
     def _run_converted(self, order: Array, first: int, count: int) -> Array:
         """Convert the next few batches of a memory map, and run them as a short epoch."""
@@ -53,7 +50,7 @@ class Runner:
         return self._run(self._rows.batch(rows), in_turn[None], 0, count)
 
     def _run(self, tables: Sequence[Array], order: Array, first: int, count: int) -> Array:
-        compiled = self._compiled
+        compiled = self.compiled
         if compiled is None:
             return self._run_in_python(tables, order, first, count)
         with compiled.lock:
@@ -84,9 +81,9 @@ class Runner:
         return np.array(losses)
 
     def _take_step(self, tables: Sequence[Array], rows: Array) -> float:
-        if self._compiled is None:
+        if self.compiled is None:
             return float(self.step(*[table.take(rows, 0) for table in tables]))
-        inputs, run, (loss,) = self._compiled.routines[len(rows) != self._batch_size]
+        inputs, run, (loss,) = self.compiled.routines[len(rows) != self._batch_size]
         for table, place in zip(tables, inputs, strict=True):
             table.take(rows, 0, place, "clip")  # any mode but "raise" writes straight to `place`
         if run():

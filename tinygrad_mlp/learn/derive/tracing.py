@@ -85,7 +85,7 @@ class AnnotatedTracing(Tracing):
         self._rule_site: Site | None = None
 
         def both_passes(*tracers: Tracer) -> list[Value]:
-            args = arguments.holding([self._tracer(t.symbol, t.example) for t in tracers])
+            args = arguments.holding(tracers)
             with no_grad():  # weights that `fn` captures are constants here
                 results = value_and_grad(self._forward_pass, arguments.argnums)(*args)
             return leaves(results)
@@ -122,7 +122,7 @@ class AnnotatedTracing(Tracing):
             for frame in reversed(list(self._running_frames())):
                 self._frames[frame] = None
                 self._read_names(frame)
-        return self._tracer(out.symbol, out.example) if isinstance(out, Tracer) else out
+        return out
 
     def backward(self, node: Node, position: int, grad: Value) -> Value:
         if not self._in_forward:
@@ -145,11 +145,11 @@ class AnnotatedTracing(Tracing):
         self.notes.branches.add(self.steps[-1])
         return taken
 
-    def _tracer(self, symbol: Var, example: Value) -> Tracer:
+    def tracer(self, symbol: Var, example: Value) -> Tracer:
         return _BranchingTracer(self, symbol, example)
 
     def _traced(self, value: Value) -> Tracer:
-        return value if isinstance(value, Tracer) else self._tracer(Var.of(value), np.array(value))
+        return value if isinstance(value, Tracer) else self.tracer(Var.of(value), np.array(value))
 
     def _running_frames(self) -> Iterator[FrameType]:
         """The calls in progress within the traced function, innermost first."""
