@@ -5,9 +5,11 @@ import math
 import numpy as np
 
 from tinygrad_mlp.compiler.canonical import REDUCTIONS
+from tinygrad_mlp.compiler.keys import is_basic, whole_axes
 from tinygrad_mlp.compiler.program import Program, Var
 
 Cuts = list[int | None]  # for each argument of a step, the axis along which it is cut, if any
+MOST_PARTS = 8  # and the other counts divide it
 
 
 def batch_axes(program: Program, batch: list[Var]) -> dict[Var, int]:
@@ -32,22 +34,45 @@ def row_wise(program: Program, batch: list[Var]) -> set[Var]:
     return rows
 
 
-def cuts_along(step: Var, axis: int) -> Cuts | None:
+def cuts_along(step: Var, axis: int, parts: int = MOST_PARTS) -> Cuts | None:
     """How to cut the arguments to get the result cut along `axis`; None if no way is known."""
-    source = step.args[0]
+    source, settings = step.args[0], step.settings
     if step.shape[axis] == 1:
         return None
     if step.is_elementwise or step.kind == "broadcast_to":
-        lined_up = [(arg, axis + np.ndim(arg) - step.ndim) for arg in step.args]
-        return [k if k >= 0 and arg.shape[k] > 1 else None for arg, k in lined_up]
-    if step.kind == "matmul":
-        return [None, 1] if axis else [0, None]
-    if step.kind in REDUCTIONS:
-        return [axis]
-    if step.kind == "transpose":
-        return [step.settings["axes"][axis]]
-    if step.kind == "reshape":
-        place = math.prod(step.shape[:axis]), step.shape[axis]
-        places = [(math.prod(source.shape[:k]), n) for k, n in enumerate(source.shape)]
-        return [places.index(place)] if place in places else None
+        return _lined_up(step, axis)
+    match step.kind:
+        case "matmul" if min(arg.ndim for arg in step.args) >= 2:
+            left, right = _lined_up(step, axis)
+            return [
+                None if axis == step.ndim - 1 else left,
+                None if axis == step.ndim - 2 else right,
+            ]
+        case kind if kind in REDUCTIONS:
+            return [axis]
+        case "cumsum" | "concatenate" if axis != settings["axis"]:
+            return [axis] * len(step.args)
+        case "transpose":
+            return [settings["axes"][axis]]
+        case "take_rows" if axis == 0:
+            return [None, 0]
+        case "index" if is_basic(settings["key"]):
+            axes = whole_axes(settings["key"], source.ndim)
+            return [before for before, after in axes.items() if after == axis] or None
+        case "scatter_add" if all(map(is_basic, settings["keys"])):
+            cuts = [whole_axes(key, step.ndim).get(axis) for key in settings["keys"]]
+            shapes = [np.broadcast_to(0, step.shape)[key].shape for key in settings["keys"]]
+            return cuts if None not in cuts and shapes == [arg.shape for arg in step.args] else None
+        case "reshape":  # axes that run together are cut alike, if the parts of both are equal
+            outer, length = math.prod(step.shape[:axis]), step.shape[axis]
+            for k, n in enumerate(source.shape):
+                is_even = n == length or n % parts == length % parts == 0
+                if is_even and math.prod(source.shape[:k]) == outer:
+                    return [k]
     return None
+
+
+def _lined_up(step: Var, axis: int) -> Cuts:
+    """The axis of each argument that broadcasts against this axis of the result."""
+    axes = [(arg, axis + arg.ndim - step.ndim if isinstance(arg, Var) else -1) for arg in step.args]
+    return [k if k >= 0 and arg.shape[k] > 1 else None for arg, k in axes]

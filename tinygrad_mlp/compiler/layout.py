@@ -96,13 +96,13 @@ class Arrangement:
 
     def _aligned(self, step: Var, order: str) -> Var:
         args = list(step.args)
-        axis = 0 if order == "F" else 1
+        axis, other = (-2, -1) if order == "F" else (-1, -2)
         if step.kind == "matmul":  # the other operand is read one number at a time
             if self[args[axis]].strides[axis] != 1:
                 args[axis] = self._copy(args[axis], order, step)
-        elif step.is_elementwise and step.ndim == 2 and min(step.shape) > 1:
+        elif step.is_elementwise and step.ndim >= 2 and min(step.shape[-2:]) > 1:
             for position, arg in enumerate(args):
-                if arg.shape == step.shape and self[arg].strides[1 - axis] == 1:
+                if arg.shape == step.shape and self[arg].strides[other] == 1:
                     crosswise = abs(self[arg].strides[axis]) > 1
                     args[position] = self._copy(arg, order, step) if crosswise else arg
         return step.with_args(args)

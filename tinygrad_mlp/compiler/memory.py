@@ -28,9 +28,12 @@ class Place(NamedTuple):
     strides: tuple[int, ...]  # in elements
     dtype: np.dtype[Any]
 
+    @property
+    def byte_strides(self) -> list[int]:
+        return [stride * self.dtype.itemsize for stride in self.strides]
+
     def view(self, arena: Array) -> Array:
-        strides = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype, arena, self.address, strides)
+        return np.ndarray(self.shape, self.dtype, arena, self.address, self.byte_strides)
 
     def part(self, axis: int, run: range) -> "Place":
         address = self.address + run.start * self.strides[axis] * self.dtype.itemsize
@@ -38,12 +41,15 @@ class Place(NamedTuple):
         return self._replace(address=address, shape=shape)
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Place":
-        return self._replace(
-            shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
-        )
+        strides = (0,) * (len(shape) - len(self.shape)) + self.strides
+        return Place(self.address, shape, strides, self.dtype)
 
     def transposed(self) -> "Place":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def matrix(self) -> "Place":
+        """The first matrix of a stack."""
+        return self._replace(shape=self.shape[-2:], strides=self.strides[-2:])
 
 
 class Plan:

@@ -27,7 +27,7 @@ def shard(program: Program, axes: dict[Var, int], count: int, rewriter: Rewriter
     wanted: dict[Var, set[int]] = defaultdict(set)  # along which axes each Var is needed in parts
     whole = set(program.outputs)
     for step in reversed(program.steps):
-        ways = [cuts_along(step, axis) for axis in wanted[step]]
+        ways = [cuts_along(step, axis, count) for axis in wanted[step]]
         if step in whole or step.kind == "assertion" or None in ways:
             if step in axes:
                 return None
@@ -69,7 +69,7 @@ class _Builder:
         self.wholes[step] = total
 
     def add_parts(self, step: Var, axis: int) -> None:
-        if cuts := cuts_along(step, axis):
+        if cuts := cuts_along(step, axis, self._count):
             shapes = [shape for _, shape in self._slices(step, axis)]
             self._parts[step, axis] = self._in_shards(step, cuts, shapes)
 
@@ -77,7 +77,7 @@ class _Builder:
         results = []
         operands = [self._parts_of(*pair) for pair in zip(step.args, cuts, strict=True)]
         for number, (shape, *args) in enumerate(zip(shapes, *operands, strict=True)):
-            settings = {"shape": shape} if "shape" in step.settings else step.settings
+            settings = step.settings | ({"shape": shape} if "shape" in step.settings else {})
             self._rewriter.shard = number
             results.append(
                 self._rewriter.rewrite(Var(shape, step.dtype, step.op, tuple(args), settings))
@@ -107,6 +107,8 @@ class _Builder:
 def _cuts_of_total(step: Var, axes: dict[Var, int]) -> Cuts | None:
     """How to cut the arguments of a step that adds up over the batch; None for any other."""
     first, last = axes.get(step.args[0]), axes.get(step.args[-1])
-    if step.kind == "matmul" and (first == 1 or last == 0):
+    if step.kind == "matmul" and step.ndim == 2 and (first == 1 or last == 0):
         return [1, 0]
+    if step.kind == "add_rows" and 0 in (first, last):
+        return [0, 0]
     return [first] if step.kind in COMBINERS and first in step.settings["axis"] else None

@@ -19,9 +19,14 @@ class Rewriter:
         self._known: dict[Hashable, Var] = {}
 
     def run(self, program: Program) -> Program:
+        outputs = self.add(program)
+        return Program(program.inputs, self.steps, outputs).pruned()
+
+    def add(self, program: Program) -> list[Var]:
+        """Rewrite a program's steps, and return what became of its outputs."""
         for step in program.steps:
             self.replacement[step] = self.rewrite(step.with_args(map(self._current, step.args)))
-        return Program(program.inputs, self.steps, [*map(self._current, program.outputs)]).pruned()
+        return [*map(self._current, program.outputs)]
 
     def rewrite(self, step: Var) -> Var:
         """The Var to use in place of `step`, whose arguments are already rewritten."""
@@ -117,6 +122,8 @@ def _unchanged_argument(step: Var) -> Var | None:
         case "multiply" if scalar_of(first) == 1:
             same = last
         case "multiply" | "divide" | "power" if scalar_of(last) == 1:
+            same = first
+        case "concatenate" if len(step.args) == 1:
             same = first
         case "negative" if first.kind == "negative":
             same = first.args[0]

@@ -65,7 +65,8 @@ def lacks(key: str) -> bool:
 
 def _folder() -> Path | None:
     setting = os.environ.get(SETTING, "")
-    if setting.lower() in ("off", "0", "false", "no"):
+    has_source = __file__.endswith(".py") and os.path.isfile(__file__)  # to tell versions apart by
+    if setting.lower() in ("off", "0", "false", "no") or not has_source:
         return None
     return Path(os.path.expanduser(setting) or platformdirs.user_cache_dir("tinygrad_mlp", False))
 

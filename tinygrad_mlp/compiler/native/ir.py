@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from hashlib import sha256
@@ -93,8 +93,8 @@ class Function:
         self._count += 1
         return f"t{self._count}"
 
-    def start_block(self, label: str) -> None:
-        self._lines.append(f"{label}:")
+    def start_block(self, label: str, reached_by: str = "", first: str = "") -> None:
+        self._lines.append(f"{reached_by}\n{label}:\n{first}")
         self._block = label
 
     @contextmanager
@@ -131,6 +131,17 @@ class Function:
             ),
         ]
         self.start_block(after)
+
+    @contextmanager
+    def nest(self, shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Iterator[list[str]]:
+        """Loop over `shape`, moving each of the kernel's pointers by its strides, in bytes."""
+        pointers = [f"%p{k}" for k in range(len(strides))]
+        with ExitStack() as loops:
+            for axis, length in enumerate(shape):
+                index = loops.enter_context(self.loop(length))
+                pairs = zip(pointers, strides, strict=True)
+                pointers = [self.leap(pointer, index, steps[axis]) for pointer, steps in pairs]
+            yield pointers
 
     def side_by_side(self, write: Callable[[Item], Item], items: Iterable[Item]) -> list[Item]:
         """`map(write, items)`, with their instructions dealt out in turn, so that they overlap."""
@@ -323,7 +334,7 @@ class Vector:
         return self.intrinsic("fmuladd", factor, addend)
 
     def astype(self, dtype: np.dtype[Any]) -> Vector:
-        """Any conversion but float to integer."""
+        """Any conversion but float to integer, which is in rounding.py."""
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
@@ -339,13 +350,13 @@ class Vector:
             instruction = "sext" if signed else "zext"
         else:
             instruction = "trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast"
-        return self._convert(instruction, dtype)
+        return self.convert(instruction, dtype)
 
     def view(self, kind: str) -> Vector:
         """The same bits, as floats ("f"), integers ("i") or unsigned integers ("u")."""
-        return self._convert("bitcast", np.dtype(f"{kind}{self.dtype.itemsize}"))
+        return self.convert("bitcast", np.dtype(f"{kind}{self.dtype.itemsize}"))
 
-    def _convert(self, instruction: str, dtype: np.dtype[Any]) -> Vector:
+    def convert(self, instruction: str, dtype: np.dtype[Any]) -> Vector:
         return self.let(f"{instruction} {self} to <{self.lanes} x {element_type(dtype)}>", dtype)
 
     def pick(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:

@@ -1,4 +1,4 @@
-"""The kernel calls that carry out a task: one, or one for each core if the task is large."""
+"""The kernel calls that carry out a task: in one piece, or one for each core if it is large."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -7,7 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from tinygrad_mlp.compiler.keys import spelled_out
+from tinygrad_mlp.compiler.layout import fastest_axis
 from tinygrad_mlp.compiler.memory import Place, Plan
+from tinygrad_mlp.compiler.native import rows
 from tinygrad_mlp.compiler.native.ir import Call, Kernel
 from tinygrad_mlp.compiler.native.loops import LoopKernel, work_per_element
 from tinygrad_mlp.compiler.native.matmul import MatmulKernel
@@ -15,9 +18,14 @@ from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses, transpose_kernel
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.compiler.tasks import Task
+from tinygrad_mlp.ops.define import OPS
+from tinygrad_mlp.ops.indexing import Key
 
+# Besides products, and what fuses into loops.
+KINDS = ("take_rows", "add_rows", "cumsum", "concatenate", "scatter_add")
 _WORTH_A_PIECE = 1 << 16  # multiplications, or the like of them in time: over a microsecond
 _GRAIN = 16  # elements; pieces that begin on separate cache lines do not fight over one
+Piece = list[Call]
 
 
 def multiplications(product: Var) -> int:
@@ -27,7 +35,7 @@ def multiplications(product: Var) -> int:
 def work(task: Task) -> int:
     """Roughly how long a task takes, in the float32 multiplications of a matrix product."""
     step = task.steps[0]
-    width = 2 if any(step.dtype == np.float64 for step in task.steps) else 1
+    width = 2 if any(step.dtype.char == "d" for step in task.steps) else 1
     if step.kind == "matmul":
         return width * multiplications(step)
     elements = math.prod(task.domain[0]) if task.domain else step.size
@@ -43,33 +51,90 @@ class Kernels:
         self._transpose = cache(partial(transpose_kernel, target=target))
         self._loops: dict[Hashable, Kernel] = {}
 
-    def calls(self, task: Task, cores: int) -> list[Call]:
-        step, plan = task.steps[0], self._plan
-        pieces = max(1, min(cores, work(task) // _WORTH_A_PIECE))
-        if step.kind == "matmul":
-            return [*self._products(plan[step.args[0]], plan[step.args[1]], plan[step], pieces)]
-        if task.domain is None and crosses(plan[step.args[0]].strides, plan[step].strides):
-            return [*self._transposes(plan[step.args[0]], plan[step], pieces)]
-        return [self._loop(task, places) for places in self._loop_parts(task, pieces)]
+    def pieces(self, task: Task, cores: int) -> list[Piece]:
+        """Lists of calls that can be made at the same time."""
+        count = 1 if cores == 1 else max(1, min(cores, work(task) // _WORTH_A_PIECE))
+        if task.domain is not None:
+            return [[self._loop(task, places)] for places in self._loop_parts(task, count)]
+        step = task.steps[0]
+        args, out = [self._plan[arg] for arg in step.args], self._plan[step]
+        match step.kind:
+            case "matmul":
+                return [[call] for call in self._products(args[0], args[1], out, count)]
+            case "take_rows":
+                parts = [
+                    (args[1].part(0, run), out.part(0, run)) for run in _runs(step.shape[0], count)
+                ]
+                return [[rows.take_rows(args[0], *part, self._target)] for part in parts]
+            case "add_rows":
+                return [*self._added_rows(args[0], args[1], out, count)]
+            case "cumsum":
+                return [[rows.cumsum(args[0], out, step.settings["axis"], self._target)]]
+            case "concatenate":
+                axis, runs = step.settings["axis"], pairwise(step.settings["edges"])
+                parts = [
+                    (arg, out.part(axis, range(*run))) for arg, run in zip(args, runs, strict=True)
+                ]
+                return [[self._copy(*part) for part in parts]]
+            case "scatter_add":
+                return [[*self._added_slices(args, step.settings["keys"], out)]]
+        axis = out.shape.index(max(out.shape)) if out.shape else None  # it is a copy
+        if axis is None or count == 1:
+            return [[self._copy(args[0], out)]]
+        runs_of_copy = _runs(out.shape[axis], count)
+        return [[self._copy(args[0].part(axis, run), out.part(axis, run))] for run in runs_of_copy]
 
     def _products(self, a: Place, b: Place, out: Place, pieces: int) -> Iterator[Call]:
-        if out.strides[1] > 1:  # the transpose of a product is the reversed product of transposes
+        if out.strides[-1] > 1:  # the transpose of a product is the reversed product of transposes
             a, b, out = b.transposed(), a.transposed(), out.transposed()
-        axis = int(out.shape[1] > out.shape[0])  # the operand that is not divided is the smaller
-        for run in _runs(out.shape[axis], pieces):
-            places = (*((a, b.part(1, run)) if axis else (a.part(0, run), b)), out.part(axis, run))
+        stack = out.shape[:-2]
+        a, b = a.broadcast_to(stack + a.shape[-2:]), b.broadcast_to(stack + b.shape[-2:])
+        # Of two matrices, the one that is not divided is the smaller.
+        axis = stack.index(max(stack)) if stack else int(out.shape[1] > out.shape[0])
+        for run in _runs(out.shape[axis], pieces, 1 if stack else _GRAIN):
+            places = (
+                a.part(axis, run) if stack or axis == 0 else a,
+                b.part(axis, run) if stack or axis == 1 else b,
+                out.part(axis, run),
+            )
             product = self._product(*(place._replace(address=0) for place in places))
             yield Call(product.kernel, [place.address for place in places], product.scratch_bytes)
 
-    def _transposes(self, source: Place, out: Place, pieces: int) -> Iterator[Call]:
-        axis = out.shape.index(max(out.shape))
-        for run in _runs(out.shape[axis], pieces):
-            read, written = source.part(axis, run), out.part(axis, run)
-            kernel = self._transpose(read._replace(address=0), written._replace(address=0))
-            yield Call(kernel, [read.address, written.address])
+    def _added_rows(
+        self, values: Place, numbers: Place, out: Place, pieces: int
+    ) -> Iterator[Piece]:
+        """Each piece is a part of the table, and passes over the values for the other parts."""
+        for run in _runs(out.shape[0], pieces if out.shape[0] > values.shape[0] else 1):
+            part = out.part(0, run)
+            yield [self._zeros(part), rows.add_rows(values, numbers, part, run.start, self._target)]
+
+    def _added_slices(self, values: list[Place], keys: list[Key], out: Place) -> Iterator[Call]:
+        yield self._zeros(out)
+        for part, key in zip(values, keys, strict=True):
+            view = _indexed(out, key)
+            yield self._elementwise("add", view, view, part)
+
+    def _zeros(self, out: Place) -> Call:
+        return self._elementwise("copy", out, Var.of(np.zeros((), out.dtype)))
+
+    def _copy(self, source: Place, out: Place) -> Call:
+        is_whole_words = source.dtype == out.dtype and out.dtype.itemsize >= 4
+        if not (is_whole_words and crosses(source.strides, out.strides)):
+            return self._elementwise("astype", out, source)
+        kernel = self._transpose(source._replace(address=0), out._replace(address=0))
+        return Call(kernel, [source.address, out.address])
+
+    def _elementwise(self, kind: str, out: Place, *operands: Place | Var) -> Call:
+        """A loop of one step, on places that are not those of any Var."""
+        args = [x if isinstance(x, Var) else Var(x.shape, x.dtype) for x in operands]
+        step = Var(out.shape, out.dtype, OPS[kind], tuple(args))
+        pairs = zip([*args, step], [*operands, out], strict=True)
+        places = {var: x.broadcast_to(out.shape) for var, x in pairs if isinstance(x, Place)}
+        return self._loop(Task([step], (out.shape, fastest_axis(out.strides))), places)
 
     def _loop_parts(self, task: Task, pieces: int) -> list[dict[Var, Place]]:
-        shape, fastest = task.domain or (task.steps[0].shape, None)
+        assert task.domain is not None
+        shape, fastest = task.domain
         arrays = [var for var in task.operands if var.constant is None or var.size > 1]
         arrays += [step for step in task.steps if self._plan.is_stored(step)]
         places = {var: self._plan[var].broadcast_to(shape) for var in arrays}
@@ -82,15 +147,30 @@ class Kernels:
 
     def _loop(self, task: Task, places: dict[Var, Place]) -> Call:
         addresses = list(dict.fromkeys(place.address for place in places.values()))
-        places = {v: p._replace(address=addresses.index(p.address)) for v, p in places.items()}
+        places = {v: Place(addresses.index(p.address), *p[1:]) for v, p in places.items()}
         steps = Program(task.operands, task.steps, list(places)).structure()
         if (key := (steps, task.domain, *places.values())) not in self._loops:
             self._loops[key] = LoopKernel(task, places, self._target).kernel
         return Call(self._loops[key], addresses)
 
 
-def _runs(length: int, pieces: int) -> list[range]:
+def _indexed(place: Place, key: Key) -> Place:
+    """`place[key]`, for a basic key."""
+    address, shape, strides = place.address, [], []
+    axes = iter(zip(place.shape, place.strides, strict=True))
+    for part in spelled_out(key, len(place.shape)):
+        length, stride = (1, 0) if part is None else next(axes)
+        picked = range(length)[slice(None) if part is None else part]
+        if isinstance(picked, range):
+            shape.append(len(picked))
+            strides.append(stride * picked.step if len(picked) > 1 else 0)
+        first = picked.start if isinstance(picked, range) else picked
+        address += first * stride * place.dtype.itemsize
+    return Place(address, tuple(shape), tuple(strides), place.dtype)
+
+
+def _runs(length: int, pieces: int, grain: int = _GRAIN) -> list[range]:
     """Up to `pieces` ranges that cover `length`, all alike but for the last."""
-    size = -(-length // (pieces * _GRAIN)) * _GRAIN
+    size = -(-length // (pieces * grain)) * grain
     # A last range of one would lose its axis, and with it the order in which sums are taken.
     return [range(*pair) for pair in pairwise([*range(0, max(length - 1, 1), size), length])]

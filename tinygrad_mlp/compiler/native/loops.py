@@ -13,7 +13,7 @@ from itertools import product
 from typing import NamedTuple
 
 from tinygrad_mlp.compiler.memory import Place
-from tinygrad_mlp.compiler.native import primitives
+from tinygrad_mlp.compiler.native import libm, primitives
 from tinygrad_mlp.compiler.native.cover import LARGEST_GROUP, Cover
 from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
 from tinygrad_mlp.compiler.native.target import Target
@@ -21,8 +21,10 @@ from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.tasks import Task
 from tinygrad_mlp.engine.sums import accumulator
 
-LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "tanh"}
+LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sinh", "cosh", "tanh"}
+LONG_STEPS |= {"sin", "cos", "tan", "arctan"}
 _SLOW_STEPS = {"divide": 6, "sqrt": 10}
+_SLOW_STEPS |= dict.fromkeys([*libm.FUNCTIONS, "remainder", "floor_divide"], 200)
 Pointers = dict[Var, str]
 Values = dict[Var, Vector]
 

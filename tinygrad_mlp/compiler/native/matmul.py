@@ -44,10 +44,15 @@ class _Shares(NamedTuple):
 
 
 class MatmulKernel:
-    """`kernel` takes (a, b, out, scratch). `b` and `out` have adjacent elements along rows."""
+    """`kernel` takes (a, b, out, scratch). `b` and `out` have adjacent elements along rows.
+
+    All three may be stacks of matrices, of one shape.
+    """
 
     def __init__(self, a: Place, b: Place, out: Place, target: Target) -> None:
         self.function = f = Function()
+        stack, strides = out.shape[:-2], [place.byte_strides for place in (a, b, out)]
+        a, b, out = a.matrix(), b.matrix(), out.matrix()
         self._target, self._dtype, size = target, out.dtype, out.dtype.itemsize
         (self._rows, depth), columns = a.shape, out.shape[1]
         self._columns, self._lanes = columns, min(columns, target.vector_bytes // size)
@@ -67,11 +72,9 @@ class MatmulKernel:
         self._packed_a = f.advance("%p3", block * widest * self._packs_a, size)
         self.scratch_bytes = block * size * (widest + self._rows * self._packs_a)
 
-        a_at, b_at, out_at = (
-            _Cursor(f"%p{k}", place.strides[0] * size, place.strides[1] * size)
-            for k, place in enumerate((a, b, out))
-        )
-        with f.loop(blocks) as number:
+        with f.nest(stack, strides) as pointers, f.loop(blocks) as number:
+            pairs = zip(pointers, strides, strict=True)
+            a_at, b_at, out_at = (_Cursor(pointer, *steps[-2:]) for pointer, steps in pairs)
             self._depth = f.choose(number, blocks - 1, self._last_block, block)
             self._is_first = None if blocks == 1 else f.let(f"icmp eq i64 {number}, 0")
             start = f.index(0, number, block)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tinygrad_mlp.compiler.batch_axis import batch_axes, row_wise
 from tinygrad_mlp.compiler.canonical import COMBINERS
+from tinygrad_mlp.compiler.keys import is_basic
 from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels, primitives
@@ -74,6 +75,7 @@ class Planner:
     def plan(self, program: Program, state: int, start: int) -> Plan:
         """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
         rows = row_wise(program, program.inputs[state:])
+        rows = {var for var in rows if var.kind != "take_rows"}  # whose kernel writes whole rows
         narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
         in_vectors = cache(self._in_vectors)
         ways = dict.fromkeys(map(frozenset, ((), narrow, rows)))
@@ -87,14 +89,19 @@ class Planner:
         return step.kind == "assertion" or not self.is_native(step)
 
     def is_native(self, step: Var) -> bool:
+        if step.kind == "scatter_add" and not _adds_slices(step):
+            return False
+        if step.kind in kernels.KINDS:
+            return primitives.fits_in_vectors(step)
         return step.kind == "assertion" or self._in_vectors(step)
 
     def _in_vectors(self, step: Var) -> bool:
         if step.kind != "matmul" or step.dtype.kind != "f" or not primitives.fits_in_vectors(step):
             return primitives.is_supported(step)
-        a, b = step.args
-        is_matrix = a.ndim == b.ndim == 2 and min(step.shape) > 1
-        return bool(is_matrix and step.size * a.shape[1] <= self._largest)
+        rows, columns = step.shape[-2:]
+        return (
+            min(rows, columns) > 1 and rows * columns * step.sources[0].shape[-1] <= self._largest
+        )
 
     def _cycles(self, layouts: Arrangement) -> float:
         """A rough estimate, good only for comparing two arrangements of one program."""
@@ -109,7 +116,7 @@ class Planner:
             runs = whole.size // whole.shape[axis]
             vectors = runs * -(-whole.shape[axis] // lanes)
             if step.kind == "matmul":
-                total += vectors * step.args[0].shape[1] / 2
+                total += vectors * step.args[0].shape[-1] / 2
             elif whole is not step and axis in step.settings["axis"]:
                 total += vectors + 4 * step.size
             elif step.kind in LONG_STEPS:  # a short run is over before its steps can overlap
@@ -141,6 +148,10 @@ def largest_product(target: Target) -> int:
         return _SMALL_PRODUCT
     # And here more cores than we use. We count the machine's, so a limit changes no result.
     return 1 << 26 if (os.cpu_count() or 1) > MOST_CORES else 1 << 31
+
+
+def _adds_slices(step: Var) -> bool:
+    return step.dtype.kind != "b" and all(map(is_basic, step.settings["keys"]))
 
 
 def _fuses(step: Var, layouts: Arrangement) -> bool:

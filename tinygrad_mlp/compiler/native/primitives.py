@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.compiler.canonical import COMBINERS
-from tinygrad_mlp.compiler.native import elementary
+from tinygrad_mlp.compiler.native import elementary, libm, rounding, trigonometry
 from tinygrad_mlp.compiler.native.ir import Vector
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.compiler.simplify import scalar_of
@@ -37,6 +38,15 @@ def _logical(instruction: str) -> Callable[[Vector, Vector], Vector]:
     return lambda x, y: x.astype(np.dtype(bool)).binary(instruction, y.astype(np.dtype(bool)))
 
 
+def _to_whole(intrinsic: str) -> Callable[[Vector], Vector]:
+    return lambda x: x.intrinsic(intrinsic) if x.is_float else x
+
+
+def _logaddexp(x: Vector, y: Vector) -> Vector:
+    gap = abs(x - y).unless(x.compare("eq", y), 0)  # between equal infinities too
+    return y.unless(x > y, x) + elementary.log1p(elementary.exp(-gap))
+
+
 # For each primitive: the kinds of dtype that it takes, and its code.
 _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "add": (_NUMBERS, operator.add),
@@ -46,8 +56,11 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "negative": (_NUMBERS, operator.neg),
     "square": (_NUMBERS, lambda x: x * x),
     "reciprocal": (_FLOATS, lambda x: x.like(1) / x),
-    "absolute": (_FLOATS, abs),
-    "sign": (_FLOATS, lambda x: x.unless(x > 0, 1).unless(x < 0, -1)),
+    "absolute": (_NUMBERS, lambda x: abs(x) if x.is_float else x.unless(x < 0, -x)),
+    "remainder": (_NUMBERS, rounding.remainder),
+    "floor_divide": (_NUMBERS, rounding.floor_divide),
+    **{name: (_NUMBERS, _to_whole(name)) for name in ("floor", "ceil", "rint", "trunc")},
+    "sign": (_NUMBERS, lambda x: x.unless(x > 0, 1).unless(x < 0, -1)),
     "sqrt": (_FLOATS, lambda x: x.intrinsic("sqrt")),
     "exp": (_FLOATS, elementary.exp),
     "expm1": (_FLOATS, elementary.expm1),
@@ -56,6 +69,14 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "log2": (_FLOATS, lambda x: elementary.log(x) * (1 / math.log(2))),
     "log10": (_FLOATS, lambda x: elementary.log(x) * (1 / math.log(10))),
     "tanh": (_FLOATS, elementary.tanh),
+    "sinh": (_FLOATS, elementary.sinh),
+    "cosh": (_FLOATS, elementary.cosh),
+    "sin": (_FLOATS, trigonometry.sin),
+    "cos": (_FLOATS, trigonometry.cos),
+    "tan": (_FLOATS, trigonometry.tan),
+    "arctan": (_FLOATS, trigonometry.arctan),
+    "logaddexp": (_FLOATS, _logaddexp),
+    **{kind: (_FLOATS, partial(libm.call, name)) for kind, name in libm.FUNCTIONS.items()},
     "maximum": (_ANY, _extreme("gt")),
     "minimum": (_ANY, _extreme("lt")),
     "less": (_ANY, _comparison("lt")),
@@ -75,7 +96,8 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "bitwise_or": (_BITS, operator.or_),
     "bitwise_xor": (_BITS, lambda x, y: x.binary("xor", y)),
     "invert": (_BITS, lambda x: x.binary("xor", -1)),
-    "right_shift": ("iu", operator.rshift),
+    "left_shift": ("iu", rounding.shifted_left),
+    "right_shift": ("iu", rounding.shifted_right),
     "where": (_ANY, lambda condition, x, y: y.unless(condition, x)),
     "copy": (_ANY, lambda x: x),
 }
@@ -95,17 +117,16 @@ def is_supported(step: Var) -> bool:
     if (kind not in _PRIMITIVES and kind != "astype") or not fits_in_vectors(step):
         return False
     last = step.args[-1]
-    if kind == "astype":  # LLVM leaves float to integer undefined out of range
-        return not (last.dtype.kind == "f" and step.dtype.kind in "iu")
-    if kind == "right_shift" and scalar_of(last) not in range(8 * step.dtype.itemsize):
-        return False  # and shifts by more than the width
+    if kind == "astype":
+        return True
     same_dtypes = kind == "where" or step.args[0].dtype == last.dtype
     return same_dtypes and last.dtype.kind in _PRIMITIVES[kind][0]
 
 
 def evaluate(step: Var, args: list[Vector]) -> Vector:
     if step.kind == "astype":
-        return args[0].astype(step.dtype)
+        is_truncated = args[0].is_float and step.dtype.kind in "iu"
+        return (rounding.to_integer if is_truncated else Vector.astype)(args[0], step.dtype)
     bound = scalar_of(step.args[1]) if step.kind in ("maximum", "minimum") else None
     if bound is not None and not math.isnan(bound):  # so a NaN need only stay as it is
         relation = "l" if step.kind == "maximum" else "g"

@@ -27,7 +27,7 @@ class Round:
     def is_worth_sharing(self) -> bool:
         return sum(self.work.values()) - max(self.work.values()) >= _WORTH_HANDING_OVER
 
-    def admit(self, task: Task, calls: list[Call], plan: Plan, cores: int) -> bool:
+    def admit(self, task: Task, pieces: list[kernels.Piece], plan: Plan, cores: int) -> bool:
         """Add `task`, unless it would have to wait for another worker."""
         reads = {plan.home(var) for var in task.operands}
         writes = {plan.home(step) for step in task.steps if plan.is_stored(step)}
@@ -35,17 +35,17 @@ class Round:
         ahead = {who for address in reads | writes for who in self._writers[address]}
         ahead |= {who for address in writes for who in self._readers[address]}
 
-        if len(calls) > 1:
+        if len(pieces) > 1:
             who: Hashable = task
-            workers = list(range(len(calls)))
+            workers = list(range(len(pieces)))
         else:
             who = self._worker_for(task, ahead, cores)
             workers = [who]
         if not ahead <= {who}:  # only a worker's own earlier calls are sure to have finished
             return False
-        for worker, call in zip(workers, calls, strict=True):
-            self.calls[worker].append(call)
-            self.work[worker] += kernels.work(task) / len(calls)
+        for worker, calls in zip(workers, pieces, strict=True):
+            self.calls[worker] += calls
+            self.work[worker] += kernels.work(task) / len(pieces)
         for addresses, users in ((reads, self._readers), (writes, self._writers)):
             for address in addresses:
                 users[address].add(who)
@@ -67,7 +67,7 @@ def deal(tasks: list[Task], plan: Plan, target: Target, cores: int) -> list[Roun
     for is_common, stage in groupby(tasks, lambda task: task.shard is None):
         rounds.append(Round())
         for task in stage:
-            calls = writer.calls(task, cores if is_common else 1)
-            while not rounds[-1].admit(task, calls, plan, cores):
+            pieces = writer.pieces(task, cores if is_common else 1)
+            while not rounds[-1].admit(task, pieces, plan, cores):
                 rounds.append(Round())
     return rounds

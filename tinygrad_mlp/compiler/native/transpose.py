@@ -13,15 +13,25 @@ _CHUNK_BYTES = 16  # processors shuffle fastest within chunks of this size
 
 
 def crosses(source: tuple[int, ...], out: tuple[int, ...]) -> bool:
-    """Whether matrices with these strides have their adjacent elements along different axes."""
-    return len(out) == 2 and 0 not in source + out and source[1 - out.index(1)] == 1
+    """Whether the matrices of two stacks have their adjacent elements along different axes."""
+    source, out = source[-2:], out[-2:]
+    return len(out) == 2 and 0 not in source + out and 1 in out and source[1 - out.index(1)] == 1
 
 
 def transpose_kernel(source: Place, out: Place, target: Target) -> Kernel:
     """A kernel of (source, out). `source` has adjacent elements along the slow axis of `out`."""
+    function = Function()
+    with function.nest(out.shape[:-2], [source.byte_strides, out.byte_strides]) as pointers:
+        _transpose(function, pointers, source.matrix(), out.matrix(), target)
+    return function.kernel(2)
+
+
+def _transpose(
+    function: Function, at: list[str], source: Place, out: Place, target: Target
+) -> None:
     if out.strides[1] != 1:
         source, out = source.transposed(), out.transposed()
-    function, dtype = Function(), out.dtype
+    dtype = out.dtype
     size, (rows, columns) = dtype.itemsize, out.shape
     source_step, out_step = source.strides[1] * size, out.strides[0] * size
     side = _CHUNK_BYTES // size
@@ -32,21 +42,20 @@ def transpose_kernel(source: Place, out: Place, target: Target) -> Kernel:
     for left, across, width in _pieces(columns, widths):
         with function.loop(across) as j:
             column = function.index(left, j, width)
-            read = function.leap("%p0", column, source_step)
-            write = function.advance("%p1", column, size)
+            read = function.leap(at[0], column, source_step)
+            write = function.advance(at[1], column, size)
             for top, down, height in _pieces(rows, [side]):
                 with function.loop(down) as i:
                     row = function.index(top, i, height)
                     block = function.advance(read, row, size)
-                    at = function.leap(write, row, out_step)
+                    to = function.leap(write, row, out_step)
                     if height == side and width % side == 0:
                         lines = _turned(function, block, source_step, dtype, width)
                     else:
                         starts = [function.advance(block, k, size) for k in range(height)]
                         lines = [function.load(p, dtype, width, source.strides[1]) for p in starts]
                     for k, line in enumerate(lines):
-                        line.store(function.leap(at, k, out_step))
-    return function.kernel(2)
+                        line.store(function.leap(to, k, out_step))
 
 
 def _pieces(length: int, sizes: list[int]) -> list[tuple[int, int, int]]:
