@@ -1,9 +1,7 @@
 """Watch backprop in a small network: as a table, as a page to step through, and as NumPy code.
 
-python examples/watch_backward.py [page.html]
+python examples/watch_backward.py
 """
-
-import sys
 
 import numpy as np
 
@@ -42,6 +40,5 @@ for _ in range(500):
     params = [param - 0.2 * grad for param, grad in zip(params, grads, strict=True)]
 print(f"After 500 steps with that code, the loss is {loss:.4f}.")
 
-path = sys.argv[1] if len(sys.argv) > 1 else "walk.html"
-walk.save(path)
-print(f"Open {path} in a browser, and step with the arrow keys.")
+walk.save("walk.html")
+print("Open walk.html in a browser. Step with the arrow keys, and click a number to follow it.")

@@ -14,9 +14,8 @@ def test_a_program_becomes_lines_that_name_only_what_is_used_twice():
 
     x, w = np.random.default_rng(0).standard_normal((2, 2, 2))
     program = trace(fn, [x, x, w])
-    lines, reads = formula(program, ["x", "unused", "w"], "y")
+    lines = formula(program, ["x", "unused", "w"], "y")
     assert lines == ["part = np.tanh(x @ w)", "y = part * (part - np.arange(2, dtype=np.float64))"]
-    assert reads == [program.inputs[0], program.inputs[2]]
     scope = {"np": np, "x": x, "w": w}
     exec("\n".join(lines), scope)
     np.testing.assert_equal(scope["y"], fn(x, x, w)[0])

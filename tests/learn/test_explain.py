@@ -12,10 +12,10 @@ from reference import initial_weights, network_a, one_hot, softmax
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.learn import GraphTooLargeError
+from tinygrad_mlp.learn.explain.naming import Names
 from tinygrad_mlp.learn.explain.page.layout import lay_out
-from tinygrad_mlp.learn.explain.pictures import picture
 from tinygrad_mlp.learn.explain.recording import MOST_EDGES, Recording
-from tinygrad_mlp.learn.explain.steps import steps_of
+from tinygrad_mlp.learn.explain.steps import Story
 
 
 def leaf(values, name=None):
@@ -70,18 +70,19 @@ def test_running_the_formulas_gives_the_gradients(case):
     arrays = case.inputs()
     inputs = [leaf(array, f"input{k}") for k, array in enumerate(arrays)]
     loss = np.sum(np.sin(case.fn(*inputs) * 1.5)) + sum(x.sum() for x in inputs)
-    recording = Recording(loss, {})
+    recording = Recording(loss)
+    story = Story(recording, Names(recording, {}))
     scope = {name: op.forward for name, op in tg.ops.define.OPS.items()} | {
         "np": np,
         "scipy": scipy,
     }
-    scope |= {recording.names[var]: value for var, value in recording.values.items()}
-    seed, *rules = [step for step in steps_of(recording) if step.phase == "backward"]
-    scope[f"d_{recording.names[seed.var]}"] = np.float64(1)
+    scope |= {quantity.name: quantity.value for quantity in story.values.values()}
+    seed, *rules = [step for step in story.steps if step.phase == "backward"]
+    scope[seed.result.name] = np.float64(1)
     for step in rules:
         # The shares of an addition are one array, which `+=` would change for both.
         exec(
-            re.sub(r"(?m)^(\w+) \+= (.*)", r"\1 = \1 + (\2)", "\n".join(step.formula.lines)), scope
+            re.sub(r"(?m)^(\w+) \+= (.*)", r"\1 = \1 + (\2)", "\n".join(step.working.lines)), scope
         )
     loss.backward()
     for x in inputs:
@@ -140,6 +141,55 @@ def test_each_use_of_a_refilled_buffer_shows_its_own_values():
     ]
 
 
+def test_a_weight_that_changed_between_two_uses_shows_both_values():
+    w = leaf(2.0)
+    first = np.sin(w)
+    w.data += 1
+    second = w**2
+    walk = tg.explain(first + second)
+    assert formulas(walk)[:2] == ["first = np.sin(w)", "second = w_2**2"]
+    assert '"w\\n(): 2\\n' in walk.to_dot() and '"w_2\\n(): 3"' in walk.to_dot()
+    assert "d_w = d_second * 2 * w_2  # share 1 of 2" in formulas(walk)
+    assert walk.grad(w) == pytest.approx(np.cos(2) + 6)
+
+
+def test_indexing_shows_what_it_found_though_the_weight_was_overwritten_since():
+    w = leaf([1.0, 2.0])
+    numbers = w.data
+    picked = w[0]
+    numbers[0] = 7
+    assert '"w\\n(2,): [1, 2]' in tg.explain(picked).to_dot()
+
+
+@pytest.mark.parametrize(
+    ("name", "product", "rule"),
+    [
+        ("a+b", "y = s * `a+b`", "`d_a+b` = d_y * s"),
+        ("2", "y = s * `2`", "d_2 = d_y * s"),
+        ("if", "y = s * `if`", "d_if = d_y * s"),
+        ("np", "y = s * np_2", "d_np_2 = d_y * s"),
+        ("d_y", "y = s * d_y", "d_d_y = d_y_2 * s"),
+    ],
+)
+def test_no_name_makes_a_formula_false(name, product, rule):
+    s = leaf(2.0)
+    y = s * leaf(3.0, name)
+    lines = formulas(tg.explain(y))
+    assert (lines[0], lines[-1]) == (product, rule)
+
+
+def test_a_guard_is_shown_only_where_it_acts():
+    def rule_of(fn, values):
+        return "\n".join(formulas(tg.explain(fn(leaf(values, "x")).sum()))[4:])
+
+    assert rule_of(tg.silu, [1.0]).endswith("d_x = d_silu1 * gate * (1 + x * (1 - gate))")
+    assert "1.797" in rule_of(tg.silu, [np.inf])
+    assert "np.where" not in rule_of(tg.softmax, [1.0, 2.0])
+    assert "x != -np.inf" in rule_of(tg.softmax, [1.0, -np.inf])
+    assert "np.where" in rule_of(tg.relu, [1.0])  # that is the rule itself
+    assert "x > 100" in rule_of(lambda x: np.maximum(x, 100), [200.0])  # the user's own number
+
+
 def test_gradient_sizes_show_vanishing():
     weights = [leaf(np.full((1, 1), 1e-5)) for _ in range(50)]
     h = np.ones((1, 1))
@@ -181,20 +231,12 @@ def test_dot_has_every_edge_and_keeps_names_as_text():
     assert r"\\N &amp;lt;" in dot
 
 
-def test_a_heat_map_keeps_outliers_and_nan():
-    array = np.zeros((500, 300))
-    array[499, 299], array[0, 1] = -8, np.nan
-    drawn = picture(array)
-    assert (drawn["shades"][0][0], drawn["shades"][-1][-1]) == (None, -20)
-    assert len(drawn["shades"]) <= 24 and dict(drawn["statistics"])["not finite"] == "1"
-
-
 @given(st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=3), min_size=1, max_size=25))
 def test_no_two_boxes_or_long_edges_share_a_place(choices):
     tensors = [leaf([1.0]) for _ in range(3)]
     for picks in choices:
         tensors.append(np.concatenate([tensors[k % len(tensors)][:1] for k in picks]))
-    vertices = list(Recording(np.concatenate(tensors[-3:]).sum(), {}).values)
+    vertices = list(Recording(np.concatenate(tensors[-3:]).sum()).values)
     places = lay_out(vertices)
     assert len({(row, column) for row, column, _ in places.values()}) == len(vertices)
     occupants = {}  # of each lane, in each gap between rows

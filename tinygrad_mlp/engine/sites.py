@@ -14,7 +14,10 @@ from typing import NamedTuple, TypeAlias
 LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # A function and how far into it. Turning that into a line can wait until someone asks.
-Caller: TypeAlias = tuple[CodeType, int]
+# First the user's function; then the built-in layer or loss that is running, if one is.
+Caller: TypeAlias = tuple[CodeType, int, CodeType | None, int]
+
+_packages: dict[str, str] = {}  # the part of this library that each file is in, or ""
 
 
 class Site(NamedTuple):
@@ -24,8 +27,8 @@ class Site(NamedTuple):
     line: int
 
     @classmethod
-    def at(cls, caller: Caller) -> Site:
-        code, offset = caller
+    def at(cls, caller: tuple[CodeType, int] | Caller) -> Site:
+        code, offset = caller[:2]
         line = next((line for _, end, line in code.co_lines() if offset < end), None)
         return cls(code.co_filename, line or code.co_firstlineno)
 
@@ -57,10 +60,22 @@ def user_frame() -> FrameType:
 
 def users_call() -> Caller:
     """Where `user_frame` has got to. Every op asks, so this makes no call that it can spare."""
-    frame = sys._getframe(2)
-    while is_library_file((code := frame.f_code).co_filename) and (caller := frame.f_back):
+    frame, layer, offset = sys._getframe(2), None, 0
+    while True:
+        code = frame.f_code
+        try:
+            package = _packages[code.co_filename]
+        except KeyError:
+            package = _packages[code.co_filename] = _package_of(code.co_filename)
+        if not package or not (caller := frame.f_back):
+            return code, frame.f_lasti, layer, offset
+        if layer is None and package == "nn" and code.co_name[0] != "_":
+            layer, offset = code, frame.f_lasti
         frame = caller
-    return code, frame.f_lasti
+
+
+def _package_of(file: str) -> str:
+    return file.removeprefix(LIBRARY).split(os.sep)[0] if is_library_file(file) else ""
 
 
 @cache

@@ -3,6 +3,7 @@
 import dis
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
@@ -41,6 +42,7 @@ def named_within(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield str(path).removeprefix("."), thing
 
 
+@lru_cache(256)
 def assignments(code: CodeType) -> dict[int, str]:
     """For each offset in `code` whose result goes straight into a variable, that variable."""
     stores = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")

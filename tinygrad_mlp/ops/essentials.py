@@ -60,7 +60,8 @@ def _cross_entropy_rule(
 ) -> Value:
     """The derivative of log(sum(exp(z))) by z[i] is exp(z[i]) / sum(exp(z)): the softmax."""
     per_row = widened(grad) / math.prod(logits.shape[:-1]) if average else grad[..., None]
-    return per_row * (softmax_op(logits, axis=-1) - targets)
+    probabilities = softmax_op(logits, axis=-1)
+    return per_row * (probabilities - targets)
 
 
 cross_entropy = op("cross_entropy", _cross_entropy, _cross_entropy_rule)

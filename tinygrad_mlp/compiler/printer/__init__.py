@@ -14,26 +14,31 @@ from tinygrad_mlp.compiler.printer.listing import Listing
 from tinygrad_mlp.compiler.printer.names import Namer
 from tinygrad_mlp.compiler.printer.tidy import Tidier
 from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.engine.dispatch import Array
 
 
-class Formula(NamedTuple):
-    lines: list[str]
-    reads: list[Var]  # the arrays that it mentions
+class Tidied(NamedTuple):
+    program: Program
+    captured: list[Array]  # constants that follow no pattern, and have become the last inputs
+    replacement: dict[Var, Var]  # what became of each step
 
 
-def formula(program: Program, names: Sequence[str], target: str, operator: str = "=") -> Formula:
+def tidied(program: Program) -> Tidied:
+    """One trace, rewritten as people would write it."""
+    general, tidier = Generalization({0: program}), Tidier()
+    tidy = tidier.run(general.program)
+    replacement = {step: tidier.replacement[general.replacement[step]] for step in program.steps}
+    return Tidied(tidy, list(general.captured.values()), replacement)
+
+
+def formula(program: Program, names: Sequence[str], target: str) -> list[str]:
     """Lines that assign a program's one output to `target`, given the `names` of its inputs."""
-    general = Generalization({0: program})
-    tidy = Tidier().run(general.program)
+    tidy, captured, _ = tidied(program)
     namer, (result,) = Namer([target, *names]), tidy.outputs
-    labels = [*names, *(namer.fresh("constant") for _ in general.captured)]
+    labels = [*names, *(namer.fresh("constant") for _ in captured)]
 
     def name_for(var: Var) -> str:
-        return target if var is result and operator == "=" else namer.fresh("part")
+        return target if var is result else namer.fresh("part")
 
     listing = Listing(tidy, dict(zip(tidy.inputs, labels, strict=True)), (), name_for)
-    lines = [line.text for line in listing.lines if line.step.kind != "assertion"]
-    if listing.names.get(result) != target:
-        lines.append(f"{target} {operator} {listing.code(result).text}")
-    used = {result, *tidy.consumers()}
-    return Formula(lines, [var for var in program.inputs if general.replacement[var] in used])
+    return listing.ending_in(result, target)

@@ -94,8 +94,8 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
             return _call(f"{subject}.astype", [literal(step.dtype)])
         case "broadcast_to":
             return _broadcast(step, texts[0])
-        case "concatenate":
-            return Code(f"np.concatenate([{', '.join(texts)}], axis={step.settings['axis']})")
+        case "concatenate" | "stack":
+            return Code(f"np.{step.kind}([{', '.join(texts)}], axis={step.settings['axis']})")
         case "convolve" if step.ndim > 1:
             batched = 'np.vectorize(np.convolve, signature="(n),(m),()->(k)")'
             return _call(batched, [*texts, literal(step.settings["mode"])])

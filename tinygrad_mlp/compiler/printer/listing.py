@@ -58,6 +58,13 @@ class Listing:
             return Code(literal(var.constant))
         return self._inlined.get(var) or Code(self.names[var])
 
+    def ending_in(self, result: Var, target: str, operator: str = "=") -> list[str]:
+        """The lines without their checks, up to one that gives `result` to `target`."""
+        lines = [line.text for line in self.lines if line.step.kind != "assertion"]
+        if self.names.get(result) != target:
+            lines.append(f"{target} {operator} {self.code(result).text}")
+        return lines
+
     def _short_expression(self, step: Var) -> Code:
         while len((code := express(step, self.code)).text) > _LONGEST_EXPRESSION:
             parts = [source for source in step.sources if source in self._inlined]

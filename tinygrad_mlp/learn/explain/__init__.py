@@ -1,14 +1,19 @@
 """`explain`: a backward pass, recorded to be read.
 
-recording.py watches the pass, steps.py puts it into formulas, and page/ draws it.
+recording.py   watches the pass
+naming.py      finds what to call each array, and layers.py which layer made it
+steps.py       tells the pass as a story, with formulas from working.py and tracing.py
+trend.py       says whether the gradient vanishes or explodes
+page/          draws it all
 """
 
 from __future__ import annotations
 
 import html
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,18 +21,20 @@ from tinygrad_mlp.compiler.printer.names import one_line
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.sites import user_frame
+from tinygrad_mlp.learn.explain.naming import Names
 from tinygrad_mlp.learn.explain.page import page
-from tinygrad_mlp.learn.explain.pictures import brief, rms
 from tinygrad_mlp.learn.explain.recording import Recording, Share
-from tinygrad_mlp.learn.explain.steps import steps_of
+from tinygrad_mlp.learn.explain.steps import Story
+from tinygrad_mlp.learn.explain.summaries import brief, rms
+from tinygrad_mlp.learn.explain.trend import compared_weights
 
 
 class Walkthrough:
     """One forward and backward pass. It prints as a table, and in a notebook shows as a page."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, variables: Mapping[str, Any]) -> None:
         self._recording = recording
-        self._steps = list(steps_of(recording))
+        self._story = Story(recording, Names(recording, variables))
 
     def grad(self, tensor: Tensor) -> Array:
         """The gradient at any Tensor of the graph, a weight or an intermediate result."""
@@ -41,12 +48,12 @@ class Walkthrough:
 
     def gradient_sizes(self) -> dict[str, float]:
         """The root mean square of the gradient of each layer's weights, from first to last."""
-        names, grads = self._recording.names, self._recording.grads
-        return {names[var]: rms(grads[var]) for var in self._recording.layers()}
+        names, grads = self._story.names.labels, self._recording.grads
+        return {names[var]: rms(grads[var]) for var in compared_weights(self._recording)}
 
     def to_html(self) -> str:
         """One page that needs no network."""
-        return page(self._recording, self._steps)
+        return page(self._story)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page to a file, to be opened in a browser."""
@@ -54,7 +61,8 @@ class Walkthrough:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's language, with each value and gradient."""
-        names, values, grads = self._recording.names, self._recording.values, self._recording.grads
+        names = self._story.names.labels
+        values, grads = self._recording.values, self._recording.grads
         numbers = {var: number for number, var in enumerate(values)}
         lines = ["digraph {", "  node [shape=box];"]
         for var, number in numbers.items():
@@ -70,19 +78,20 @@ class Walkthrough:
 
     def __repr__(self) -> str:
         rows = [("step", "pass", "where", "shape", "result", "formula")]
-        for number, step in enumerate(self._steps, 1):
-            first, *rest = step.formula.lines
+        for number, step in enumerate(self._story.steps, 1):
+            lines = [*step.working.lines]
             if step.share and (remarks := "; ".join(self._remarks(step.share))):
-                first += f"  # {remarks}"
-            shape, site = str(step.result.shape), one_line(str(step.site or ""))
-            rows.append((str(number), step.phase, site, shape, brief(step.result), first))
+                lines[-1] += f"  # {remarks}"
+            first, *rest = lines
+            result, site = step.result.value, one_line(str(step.site or ""))
+            rows.append((str(number), step.phase, site, str(result.shape), brief(result), first))
             rows += [("", "", "", "", "", line) for line in rest]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def _remarks(self, share: Share) -> Iterator[str]:
         if share.summed_axes:
-            yield f"broadcast: summed from {share.returned.shape}"
+            yield f"broadcast: summed from {share.returned_shape}"
         if (count := len(self._recording.shares_of[share.source])) > 1:
             yield f"share {share.order} of {count}"
 
@@ -115,7 +124,7 @@ def explain(loss: Tensor) -> Walkthrough:
             "Call .sum() or .mean() first."
         )
     caller = user_frame()
-    return Walkthrough(Recording(loss, {**caller.f_globals, **caller.f_locals}))
+    return Walkthrough(Recording(loss), {**caller.f_globals, **caller.f_locals})
 
 
 def _dot_string(lines: Sequence[str]) -> str:

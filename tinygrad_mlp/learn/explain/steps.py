@@ -1,25 +1,20 @@
-"""A recording as a story: every op forward, the seed, and every rule backward.
-
-No formula is looked up in a table. A rule's formula is the rule itself, traced and printed.
-"""
+"""A recording as a story: every op forward, the seed, and every rule backward."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tinygrad_mlp.compiler.printer import Formula, formula
-from tinygrad_mlp.compiler.printer.expressions import Code, express
-from tinygrad_mlp.compiler.printer.names import one_line
+from tinygrad_mlp.compiler.printer.names import Namer
 from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.compiler.trace import Tracer, Tracing
-from tinygrad_mlp.engine.core import Op, unbroadcast
-from tinygrad_mlp.engine.dispatch import Array, Settings, Value
+from tinygrad_mlp.engine.core import unbroadcast
+from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.engine.patches import dense
 from tinygrad_mlp.engine.sites import Site
+from tinygrad_mlp.learn.explain.naming import Names, as_symbol
 from tinygrad_mlp.learn.explain.recording import Recording, Share
+from tinygrad_mlp.learn.explain.working import Quantity, Working, Writer, arguments, shortened
+from tinygrad_mlp.ops.define import OPS
 
-_LONGEST_LINE = 240
 _MOST_TRACED_INPUTS = 16
 
 
@@ -28,61 +23,70 @@ class WalkStep(NamedTuple):
 
     phase: str  # "forward" or "backward"
     var: Var  # whose op or rule runs
-    formula: Formula
-    result: Array  # the value, or the gradient so far
+    working: Working
     site: Site | None = None
     share: Share | None = None
+    addition: Working | None = None  # of the share to the earlier ones
+
+    @property
+    def result(self) -> Quantity:
+        """The value, or the gradient so far."""
+        return (self.addition or self.working).result
 
 
-def steps_of(recording: Recording) -> Iterator[WalkStep]:
-    names, root = recording.names, recording.root
-    for var in recording.program.steps:
-        line = f"{names[var]} = {express(var, lambda source: Code(names[source])).text}"
-        yield WalkStep("forward", var, _cut([line], var.sources), recording.values[var], var.site)
-    yield WalkStep("backward", root, Formula([f"d_{names[root]} = 1"], []), recording.grads[root])
-    for share in recording.shares:
-        var, rule = share.consumer, _rule_formula(recording, share)
-        yield WalkStep("backward", var, rule, share.total, var.site, share)
+class Story:
+    """The `steps`, and the Quantity for each Var's value and for its gradient."""
 
+    def __init__(self, recording: Recording, names: Names) -> None:
+        self.recording, self.names, self.writer = recording, names, Writer(names.taken)
+        self._share_name = Namer(names.taken).fresh("share")
+        self.values = {
+            var: Quantity(as_symbol(names.labels[var]), value)
+            for var, value in recording.values.items()
+        }
+        root = recording.root
+        seed = Quantity(as_symbol(names.gradients[root]), recording.grads[root], is_gradient=True)
+        self.gradients = {root: seed}  # so far, until the story is told
+        self.steps = [
+            *map(self._forward, recording.program.steps),
+            WalkStep("backward", root, Working([f"{seed.name} = 1"], seed, [], {})),
+            *map(self._backward, recording.shares),
+        ]
 
-class _WholeOps(Tracing):
-    """Notes `softmax` as softmax, where the compiler would trace through it."""
+    def _forward(self, var: Var) -> WalkStep:
+        working = self.writer.of_step(var, self.values, self.values[var])
+        return WalkStep("forward", var, working, var.site)
 
-    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
-        if any(isinstance(value, Tracer) for value in values):
-            return self.note(op, values, settings)
-        return super().forward(op, values, settings)
+    def _backward(self, share: Share) -> WalkStep:
+        """As in `d_z = d_hidden * (1 - hidden**2)`, or with `+=` if it is not the first share."""
+        var, earlier = share.consumer, self.gradients.get(share.source)
+        total = Quantity(as_symbol(self.names.gradients[share.source]), share.total, True)
+        self.gradients[share.source] = total
+        if earlier is None:
+            return WalkStep("backward", var, self._rule(share, total, None), var.site, share)
+        amount = Quantity(self._share_name, share.amount, is_gradient=True)
+        working = self._rule(share, amount, total.name)
+        terms = {Var(q.value.shape, q.value.dtype): q for q in (earlier, amount)}
+        add = Var(total.value.shape, total.value.dtype, OPS["add"], tuple(terms))
+        addition = self.writer.of_step(add, terms, total)
+        return WalkStep("backward", var, working, var.site, share, addition)
 
+    def _rule(self, share: Share, result: Quantity, adds_to: str | None) -> Working:
+        step, position = share.consumer, share.position
+        # Tracing every argument for every rule would be n * n work in a concatenation of n arrays.
+        few = len(step.sources) <= _MOST_TRACED_INPUTS
+        shown = [step, *dict.fromkeys(step.sources if few else [step.args[position]])]
 
-def _rule_formula(recording: Recording, share: Share) -> Formula:
-    """As in `d_z = d_hidden * (1 - hidden**2)`, or with `+=` if it is not the first share."""
-    step, position, names = share.consumer, share.position, recording.names
-    target, operator = f"d_{names[share.source]}", "=" if share.order == 1 else "+="
-    # Tracing every argument for every rule would be n * n work in a concatenation of n arrays.
-    few = len(step.sources) <= _MOST_TRACED_INPUTS
-    shown = [step, *dict.fromkeys(step.sources if few else [share.source])]
+        def rule(grad: Value, *tracers: Value) -> Value:
+            assert step.op is not None
+            known = self.recording.values | dict(zip(shown, tracers, strict=True))
+            values = arguments(step, known)
+            returned = step.op.pull_back(position, grad, known[step], values, step.settings)
+            return unbroadcast(dense(returned), values[position])
 
-    def rule(grad: Value, *tracers: Value) -> list[Value]:
-        assert step.op is not None
-        known = recording.values | dict(zip(shown, tracers, strict=True))
-        values = [known[arg] if isinstance(arg, Var) else arg for arg in step.args]
-        returned = step.op.pull_back(position, grad, known[step], values, step.settings)
-        return [unbroadcast(dense(returned), values[position])]
-
-    try:
-        examples = [recording.grads[step], *(recording.values[var] for var in shown)]
-        program = _WholeOps().run(rule, examples)
-    except Exception:  # a user's rule may do anything with its arrays
-        call = f"(the rule for input {position + 1}, which works on plain arrays only)"
-        return _cut([f"{target} {operator} {call}"], shown[1:])
-    lines, reads = formula(
-        program, [f"d_{names[step]}", *(names[v] for v in shown)], target, operator
-    )
-    return _cut(
-        lines, [var for var, x in zip(shown, program.inputs[1:], strict=True) if x in reads]
-    )
-
-
-def _cut(lines: list[str], reads: list[Var]) -> Formula:
-    short = [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in lines]
-    return Formula(list(map(one_line, short)), list(dict.fromkeys(reads)))
+        reads = [self.gradients[step], *(self.values[var] for var in shown)]
+        if working := self.writer.of_code(rule, step, reads, result, adds_to):
+            return working
+        target = f"{adds_to} +=" if adds_to else f"{result.name} ="
+        line = f"{target} (the rule for input {position + 1}, which works on plain arrays only)"
+        return Working([shortened(line)], result, reads, {})

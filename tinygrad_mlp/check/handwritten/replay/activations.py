@@ -135,5 +135,5 @@ def textbook_slope(name: str, z: Value, a: Value) -> Value:
 def formula(name: str) -> str | None:
     """That rule as NumPy source, such as "1 - a**2", if one line will hold it."""
     program = trace(lambda z, a: [textbook_slope(name, z, a)], [_PROBE, _PROBE])
-    first, *more = printer.formula(program, ["z", "a"], "slope").lines
+    first, *more = printer.formula(program, ["z", "a"], "slope")
     return None if more else first.removeprefix("slope = ")

@@ -2,85 +2,137 @@
 
 import json
 import math
-from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.learn.explain.layers import layers_of
+from tinygrad_mlp.learn.explain.page.arrays import Arrays
 from tinygrad_mlp.learn.explain.page.layout import lay_out
-from tinygrad_mlp.learn.explain.pictures import number, picture, rms
-from tinygrad_mlp.learn.explain.recording import Recording, Share
-from tinygrad_mlp.learn.explain.steps import WalkStep
+from tinygrad_mlp.learn.explain.page.recipes import Recipes
+from tinygrad_mlp.learn.explain.recording import Share
+from tinygrad_mlp.learn.explain.steps import Story, WalkStep
+from tinygrad_mlp.learn.explain.summaries import number, rms
+from tinygrad_mlp.learn.explain.trend import compared_weights, trend
+from tinygrad_mlp.learn.explain.working import Quantity, Working, shortened
+
+MOST_BYTES = 5_000_000
+
+_SCRIPTS = [
+    "dom.js",  # building elements
+    "data.js",  # what Python recorded, and where the reader is in it
+    "arrays.js",  # reading and printing numbers
+    "arithmetic.js",  # writing out one element
+    "graph.js",  # this and the next six each draw one part of the page
+    "sizes.js",
+    "flaws.js",
+    "heatmap.js",
+    "figures.js",
+    "detail.js",
+    "element.js",
+    "controls.js",  # moving about
+]
 
 
-def page(recording: Recording, steps: Sequence[WalkStep]) -> str:
+def page(story: Story) -> str:
     def read(name: str) -> str:
         return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
-    data = json.dumps(_Data(recording).of(steps), separators=(",", ":"), allow_nan=False)
-    return Template(read("index.html")).substitute(
-        style=read("style.css"),
-        script="\n".join(map(read, ["data.js", "graph.js", "detail.js", "controls.js"])),
-        data=data.replace("<", "\\u003c"),  # or a name could close the script element
-    )
+    def written() -> str:
+        text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
+        return Template(read("index.html")).substitute(
+            style=read("style.css"),
+            script="\n".join(map(read, _SCRIPTS)),
+            data=text.replace("<", "\\u003c"),  # or a name could close the script element
+        )
+
+    data = _Data(story)
+    contents = data.contents()
+    without_numbers = written()
+    line_ends = without_numbers.count("\n")  # which take two bytes on Windows
+    data.arrays.fill(MOST_BYTES - len(without_numbers.encode()) - line_ends)
+    return written()
 
 
 class _Data:
-    """What the scripts read. Vertices and arrays are listed once, and referred to by number."""
+    """What the scripts read. Vertices, quantities and arrays are referred to by number."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.numbers = {var: number for number, var in enumerate(recording.values)}
-        self.pictures: list[dict[str, Any]] = []
-        self._pictured: dict[int, int] = {}
+    def __init__(self, story: Story) -> None:
+        self.story, self.recording, self.arrays = story, story.recording, Arrays()
+        self._layers = layers_of(story.recording, story.names.labels)
+        self._vertex_numbers = {var: number for number, var in enumerate(story.values)}
+        self._quantity_numbers: dict[Quantity, int] = {}
+        self._quantities: list[dict[str, Any]] = []
 
-    def of(self, steps: Sequence[WalkStep]) -> dict[str, Any]:
-        places = lay_out(list(self.numbers))
+    def contents(self) -> dict[str, Any]:
+        places = lay_out(list(self._vertex_numbers))
         return {
-            "vertices": [self._vertex(var) | places[var]._asdict() for var in self.numbers],
-            "steps": list(map(self._step, steps)),
-            "layers": list(map(self._layer, self.recording.layers())),
-            "arrays": self.pictures,
+            "vertices": [self._vertex(var) | places[var]._asdict() for var in self._vertex_numbers],
+            "steps": list(map(self._step, self.story.steps)),
+            "weights": list(map(self._weight, compared_weights(self.recording))),
+            "trend": trend(self.recording),
+            "quantities": self._quantities,
+            "arrays": self.arrays.entries,
+            "mostBytes": MOST_BYTES,
         }
 
-    def _array(self, array: Array | None) -> int | None:
-        if array is not None and id(array) not in self._pictured:
-            self._pictured[id(array)] = len(self.pictures)
-            self.pictures.append(picture(array))
-        return self._pictured.get(id(array))
+    def _quantity(self, quantity: Quantity) -> int:
+        if quantity not in self._quantity_numbers:
+            self._quantity_numbers[quantity] = len(self._quantities)
+            array = self.arrays.number_of(quantity.value)
+            self._quantities.append(
+                {"name": quantity.name, "array": array, "isGradient": quantity.is_gradient}
+            )
+        return self._quantity_numbers[quantity]
 
     def _vertex(self, var: Var) -> dict[str, Any]:
+        gradient, layer = self.story.gradients.get(var), self._layers.get(var)
         return {
-            "name": self.recording.names[var],
+            "name": self.story.names.labels[var],
             "op": var.op and var.op.name,
-            "inputs": [self.numbers[source] for source in var.sources],
-            "value": self._array(self.recording.values[var]),
-            "grad": self._array(self.recording.grads.get(var)),
+            "layer": layer and layer._asdict(),
+            "inputs": [self._vertex_numbers[source] for source in var.sources],
+            "value": self._quantity(self.story.values[var]),
+            "grad": gradient and self._quantity(gradient),
         }
 
     def _step(self, step: WalkStep) -> dict[str, Any]:
+        insides = self.story.writer.insides(step.working)
         return {
             "phase": step.phase,
-            "vertex": self.numbers[step.var],
-            "formula": step.formula.lines,
-            "reads": [self.numbers[var] for var in step.formula.reads],
-            "site": step.site and {"place": str(step.site), "text": step.site.text},
+            "vertex": self._vertex_numbers[step.var],
+            "site": step.site and {"place": str(step.site), "text": shortened(step.site.text)},
+            "working": self._working(step.working),
+            "insides": [
+                self._working(inside) | {"op": var.op and var.op.name}
+                for var, inside in insides.items()
+            ],
             "share": step.share and self._share(step.share),
+            "addition": step.addition and self._working(step.addition),
+        }
+
+    def _working(self, working: Working) -> dict[str, Any]:
+        """Also gives the quantities their recipes. One from inside an op replaces the call's."""
+        if working.program is not None:
+            for quantity, recipe in Recipes(working, self.arrays, self._quantity):
+                self._quantities[self._quantity(quantity)]["recipe"] = recipe
+        return {
+            "lines": working.lines,
+            "reads": list(map(self._quantity, working.reads)),
+            "parts": list(map(self._quantity, working.parts.values())),
+            "result": self._quantity(working.result),
         }
 
     def _share(self, share: Share) -> dict[str, Any]:
         return {
-            "source": self.numbers[share.source],
+            "source": self._vertex_numbers[share.source],
             "input": sum(isinstance(arg, Var) for arg in share.consumer.args[: share.position]),
             "summedAxes": share.summed_axes,
-            "returned": self._array(share.returned if share.summed_axes else None),
-            "amount": self._array(share.amount),
-            "total": self._array(share.total),
+            "usedAs": share.returned_shape,
         }
 
-    def _layer(self, var: Var) -> dict[str, Any]:
+    def _weight(self, var: Var) -> dict[str, Any]:
         size = rms(self.recording.grads[var])
         exponent = math.log10(size) if 0 < size < math.inf else None
-        return {"vertex": self.numbers[var], "size": number(size), "exponent": exponent}
+        return {"vertex": self._vertex_numbers[var], "size": number(size), "exponent": exponent}

@@ -1,108 +1,77 @@
-// Arrays
+// This step: its formula, its arrays, and what it has to teach.
 
-const SHADES = 20; // of an array's cells, on each side of zero
 const MOST_LISTED = 8;
 
-function colour(shade, strength) {
-  if (shade === null) return "var(--broken)";
-  const hue = shade < 0 ? "var(--negative)" : "var(--positive)";
-  return `color-mix(in srgb, ${hue} ${(strength * Math.abs(shade)) / SHADES}%, var(--ground))`;
-}
-
-function numberTable({ numbers, shades }) {
-  const cell = (text, shade) => html("td", { style: `background: ${colour(shade, 40)}` }, text);
-  const row = (texts, r) => html("tr", {}, ...texts.map((text, c) => cell(text, shades[r][c])));
-  return html("table", {}, ...numbers.map(row));
-}
-
-function heatMap({ shades, statistics, pooled }) {
-  const [rows, columns] = [shades.length, shades[0].length];
-  const outlines = new Map(); // one path for each shade is far quicker than an element per cell
-  for (const [y, row] of shades.entries()) {
-    for (const [x, shade] of row.entries()) {
-      outlines.set(shade, `${outlines.get(shade) ?? ""}M${x},${y}h1v1h-1z`);
-    }
-  }
-  const map = svg(
-    "svg",
-    {
-      class: "heat",
-      viewBox: `0 0 ${columns} ${rows}`,
-      preserveAspectRatio: "none",
-      width: Math.min(108, 24 * columns),
-      height: Math.min(108, 16 * rows),
-    },
-    svg("title", {}, pooled ? "Each cell is the most extreme element of a block" : "Heat map"),
-    ...[...outlines].map(([shade, d]) => svg("path", { d, style: `fill: ${colour(shade, 100)}` })),
-  );
-  const facts = statistics.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]);
-  return html("div", {}, map, html("dl", {}, ...facts));
-}
-
-function figure(name, index, kind = "gradient") {
-  const array = arrays[index];
-  return html(
-    "figure",
-    { class: kind, "data-name": name },
-    html("figcaption", {}, code(name), array.shape === "()" ? "" : array.shape),
-    array.numbers ? numberTable(array) : array.statistics ? heatMap(array) : "no elements",
-  );
-}
-
-const valueOf = (vertex) => figure(vertex.name, vertex.value, "value");
+const figure = (quantity, remark) => new Figure(quantity, remark && ` ${remark}`).element;
 const flow = (...parts) => html("div", { class: "flow" }, ...parts);
+const formula = ({ lines }) => html("pre", { class: "formula" }, lines.join("\n"));
 
 /** A sign and what follows it, which stay together when the line wraps. */
-function then(sign, result, caption) {
-  const mark = html("div", { class: "sign" }, sign, caption && html("small", {}, caption));
-  return html("div", { class: "then" }, mark, result);
+function then(sign, result) {
+  return html("div", { class: "then" }, html("div", { class: "sign" }, sign), result);
 }
 
-// This step
-
 function lesson(title, explanation, ...rest) {
-  const parts = [html("h2", {}, title), html("p", {}, ...explanation), ...rest];
+  const parts = [html("h2", {}, title), explanation && html("p", {}, ...explanation), ...rest];
   return html("section", { class: "lesson" }, ...parts);
 }
 
-function broadcastLesson({ source, returned, summedAxes }, returnedName, result) {
-  const { name, value } = vertices[source];
-  const axes = `${summedAxes.length > 1 ? "axes" : "axis"} ${summedAxes.join(", ")}`;
-  return lesson(
-    "Broadcast forward, so sum backward",
-    [
-      code(name),
-      ` has shape ${arrays[value].shape} and was used as ${arrays[returned].shape}. Each of its
-      elements acted in many places, so it gets the sum of the gradients from all of them.`,
-    ],
-    flow(figure(returnedName, returned), then("→", result, `sum ${axes}`)),
-  );
+function siteLine(place, text) {
+  return html("p", { class: "site" }, html("span", {}, place), " ", text && code(text));
 }
 
-function reuseLesson({ source, amount, total }) {
-  const vertex = vertices[source];
+/** What goes in, the parts that have a line of their own, and what comes out. */
+function arraysOf({ reads, parts, result }, remark) {
+  const listed = reads.slice(0, MOST_LISTED).map((quantity) => figure(quantity));
+  if (reads.length > MOST_LISTED) listed.push(`and ${reads.length - MOST_LISTED} more`);
+  const between = parts.map((quantity) => then("→", figure(quantity)));
+  return flow(...listed, ...between, then("→", figure(result, remark)));
+}
+
+function insideLesson(inside) {
+  const parts = inside.parts.map((quantity) => figure(quantity));
+  return lesson(`Inside ${inside.op}`, null, formula(inside), parts.length && flow(...parts));
+}
+
+function changeLesson({ name, inputs: [original] }) {
+  return lesson("Changed between two uses", [
+    ...[code(name), " is ", code(original.name), " with the numbers that it held by this use."],
+    " Each use has its own numbers in its rule, and all add to the one gradient.",
+  ]);
+}
+
+function broadcastLesson({ source, usedAs, summedAxes }) {
+  const axes = `${summedAxes.length > 1 ? "axes" : "axis"} ${summedAxes.join(", ")}`;
+  return lesson("Broadcast forward, so sum backward", [
+    code(source.name),
+    ` has shape ${shapeText(source.value.array.shape)} and was used as ${shapeText(usedAs)}. Each of
+    its elements gets the sum of the gradients from all the places where it acted: along ${axes}.`,
+  ]);
+}
+
+function reuseLesson(vertex, addition) {
   const [arrived, expected] = [sharesSoFar(vertex), vertex.sharesAt.length];
-  const first = Math.max(0, Math.min(arrived - MOST_LISTED / 2, expected - MOST_LISTED));
+  const first = clamp(arrived - MOST_LISTED / 2, 0, Math.max(0, expected - MOST_LISTED));
   const items = vertex.sharesAt.slice(first, first + MOST_LISTED).map((at) => {
-    const sent = at > now ? "still to come" : arrays[steps[at].share.amount].brief;
+    const sent = at > now ? "still to come" : brief(steps[at].working.result.array);
     const state = at > now ? "waiting" : at === now ? "now" : "";
-    return html("li", { class: state }, "from ", code(vertices[steps[at].vertex].name), `: ${sent}`);
+    const sender = link(() => go(at), code(steps[at].vertex.name));
+    return html("li", { class: state }, "from ", sender, `: ${sent}`);
   });
   const wait = vertex.op
     ? "Its own rule must wait: run now, it would pass on only part of the gradient."
     : "Its gradient is not complete yet.";
   const done = `All have arrived${vertex.op ? ", so its own rule can run, once" : ""}.`;
-  const before = arrived > 1 && steps[vertex.sharesAt[arrived - 2]].share.total;
   return lesson(
     `Used ${expected} times, so add ${expected} shares`,
     [code(vertex.name), ` gets a share from each use. ${arrived < expected ? wait : done}`],
-    html("ol", { start: first + 1 }, ...items),
-    arrived > 1 &&
+    addition &&
       flow(
-        figure("so far", before),
-        then("+", figure("this share", amount)),
-        then("=", figure(`d_${vertex.name}`, total)),
+        figure(addition.reads[0], "before"),
+        then("+", figure(addition.reads[1])),
+        then("=", figure(addition.result, arrived < expected && "so far")),
       ),
+    html("ol", { start: first + 1 }, ...items),
   );
 }
 
@@ -114,49 +83,43 @@ function seedLesson({ name }) {
   ]);
 }
 
-function ruleView(vertex, share, read) {
-  const { name, sharesAt } = vertices[share.source];
-  const reused = sharesAt.length > 1;
-  const incoming = `d_${vertex.name}`;
-  const result = figure(reused ? `share of d_${name}` : `d_${name}`, share.amount);
-  const rule = (outgoing) => flow(figure(incoming, vertex.grad), ...read, then("→", outgoing));
-  const reuse = reused && reuseLesson(share);
-  if (share.summedAxes.length === 0) return [rule(result), reuse];
-  // The rule of an addition passes its gradient on as it is, which leaves only the sum to show.
-  if (share.returned === vertex.grad) return [broadcastLesson(share, incoming, result), reuse];
-  const returned = "before the sum";
-  return [rule(figure(returned, share.returned)), broadcastLesson(share, returned, result), reuse];
-}
-
 function legend() {
-  const key = (shade, text) =>
-    html("span", {}, html("i", { style: `background: ${colour(shade, 70)}` }), text);
-  const hint = "~ is a root mean square. Step with ← and →.";
-  return html("p", { class: "legend" }, key(SHADES, "positive"), key(-SHADES, "negative"), hint);
+  const key = (attributes, text) => html("span", {}, html("i", attributes), text);
+  return html(
+    "p",
+    { class: "legend" },
+    key({ style: `background: ${colour(SHADES, 70)}` }, "positive"),
+    key({ style: `background: ${colour(-SHADES, 70)}` }, "negative"),
+    key({ class: "chosen" }, "the chosen number"),
+    key({ class: "source" }, "what it came from"),
+    "~ is a root mean square. ← and → step; in an array they choose, until you press Esc.",
+  );
 }
 
-function updateDetail({ vertex: index, formula, reads, site, share }) {
-  const vertex = vertices[index];
-  const read = reads.slice(0, MOST_LISTED).map((k) => valueOf(vertices[k]));
-  if (reads.length > MOST_LISTED) read.push(`and ${reads.length - MOST_LISTED} more`);
-  let title, body;
-  if (share) {
-    title = [html("span", {}, "Backward"), ` through ${vertex.op}, to `];
-    title.push(code(vertices[share.source].name));
-    body = ruleView(vertex, share, read);
-  } else if (now === seed) {
-    title = [html("span", {}, "Backward"), " from ", code(vertex.name)];
-    body = [flow(valueOf(vertex), figure(`d_${vertex.name}`, vertex.grad)), seedLesson(vertex)];
-  } else {
-    title = [html("span", {}, "Forward"), ` through ${vertex.op}`];
-    body = [flow(...read, then("→", valueOf(vertex)))];
-  }
-  byId("detail").replaceChildren();
+function titleOf({ phase, vertex, share }) {
+  const word = html("span", {}, phase === "forward" ? "Forward" : "Backward");
+  if (now === seed) return [word, " from ", code(vertex.name)];
+  return [word, ` through ${vertex.op}`, ...(share ? [", to ", code(share.source.name)] : [])];
+}
+
+function updateDetail(step) {
+  const { vertex, site, working, insides, share, addition } = step;
+  const layer = now !== seed && vertex.layer;
+  const isReused = share?.source.sharesAt.length > 1;
+  figures = [];
   fill(byId("detail"), {}, [
-    html("h1", {}, ...title),
-    site && html("p", { class: "site" }, site.place, code(site.text)),
-    html("pre", { class: "formula" }, formula.join("\n")),
-    ...body,
+    html("h1", {}, ...titleOf(step)),
+    site && siteLine(site.place, site.text),
+    layer && siteLine(`in ${layer.kind} ${layer.name}`, layer.line),
+    formula(working),
+    now === seed
+      ? flow(figure(vertex.value), figure(working.result))
+      : arraysOf(working, isReused && !addition && "so far"),
+    now === seed && seedLesson(vertex),
+    ...insides.map(insideLesson),
+    ...(now === seed ? [] : [...new Set(vertex.inputs)].filter(isChanged).map(changeLesson)),
+    share?.summedAxes.length && broadcastLesson(share),
+    isReused && reuseLesson(share.source, addition),
     legend(),
   ]);
 }
