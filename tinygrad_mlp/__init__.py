@@ -32,8 +32,9 @@ from tinygrad_mlp.train.minimize import minimize
 
 if TYPE_CHECKING:
     from tinygrad_mlp.check import Finding, Report, gradcheck, verify, verify_update
+    from tinygrad_mlp.export import export_onnx
     from tinygrad_mlp.learn import derive, detect_anomaly, explain
-    from tinygrad_mlp.storage import load, save
+    from tinygrad_mlp.storage import load, load_metadata, save
 
 __all__ = [
     # Tensors and transforms
@@ -47,8 +48,8 @@ __all__ = [
     "softmax_cross_entropy", "sigmoid_cross_entropy", "mse", "mae", "huber",
     "Optimizer", "SGD", "Adam", "AdamW", "StepDecay", "CosineDecay",
     # Training
-    "fit", "minimize", "compile_step", "History", "save", "load", "datasets",
-    "jit", "assume_pure",
+    "fit", "minimize", "compile_step", "History", "jit", "assume_pure",
+    "save", "load", "load_metadata", "export_onnx", "datasets",
     # Checking and learning
     "gradcheck", "verify", "verify_update", "Report", "Finding",
     "explain", "derive", "detect_anomaly",
@@ -60,7 +61,8 @@ __all__ = [
 _LAZY = {
     "check": ("gradcheck", "verify", "verify_update", "Report", "Finding"),
     "learn": ("explain", "derive", "detect_anomaly"),
-    "storage": ("save", "load"),
+    "storage": ("save", "load", "load_metadata"),
+    "export": ("export_onnx",),
     "plot": (),
     "estimators": (),
     "testing": (),

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 _EXTRA_OF = {
     "llvmlite": "fast",
     "matplotlib": "plot",
+    "onnx": "onnx",
     "scipy": "scipy",
     "sklearn": "sklearn",
     "hypothesis": "test",

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import tinygrad_mlp as tg
@@ -302,6 +303,27 @@ def test_a_file_with_an_embedding_batch_norm_and_a_random_stream_stays_readable(
         "layers.1.running_var",
     ]
     assert model[2].random() == tg.Random(7).random()
+
+
+def test_metadata_comes_back_without_the_models_code(path):
+    save(Gated(0), path)
+    assert tg.load_metadata(path) == {}
+    save(
+        Gated(0), path, metadata={"by": "Zoë", "n": "3", "classes": np.arange(2), "x": {"y": None}}
+    )
+    assert tg.load_metadata(path) == {"by": "Zoë", "n": "3", "classes": [0, 1], "x": {"y": None}}
+    with safe_open(path, "numpy") as stored:
+        assert (stored.metadata()["by"], stored.metadata()["classes"]) == ("Zoë", "[0, 1]")
+    assert_same_tensors(Gated(0), load(path, Gated(1)))
+
+
+@pytest.mark.parametrize(
+    "metadata", [{1: 2}, ["a"], {"a": print}, {"a": np.nan}, {"a": b""}, {"tinygrad_mlp": ""}]
+)
+def test_metadata_that_a_file_cannot_hold_is_refused(metadata, path):
+    with pytest.raises((TypeError, ValueError), match="metadata"):
+        save(tg.Dense(2, 2), path, metadata=metadata)
+    assert not path.exists()
 
 
 def test_a_new_layer_needs_nothing_in_storage(path, monkeypatch):

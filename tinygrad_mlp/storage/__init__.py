@@ -4,18 +4,28 @@ A file holds only numbers and JSON, so loading one runs no code. docs/saved-mode
 format, which every later release must go on reading.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
+from typing import Any
 
 from tinygrad_mlp.nn.module import Module, run_to_the_end
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.storage import file, models, optimizers
 
-__all__ = ["load", "save"]
+__all__ = ["load", "load_metadata", "save"]
 
 
-def save(model: Module, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
+def save(
+    model: Module,
+    path: str | PathLike[str],
+    optimizer: Optimizer | None = None,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
     """Write `model` to `path`. With its `optimizer`, training can later resume exactly.
 
+    `metadata` is a dict of your own, of anything that JSON holds; `load_metadata` reads it back.
     If the save is interrupted or the disk fills up, a file that was already there stays whole.
 
     >>> import tempfile
@@ -33,6 +43,8 @@ def save(model: Module, path: str | PathLike[str], optimizer: Optimizer | None =
     if optimizer is not None:
         description["optimizer"] = optimizers.describe(optimizer, model)
         arrays |= optimizers.arrays(optimizer)
+    if entries := file.checked_metadata(metadata):
+        description["metadata"] = entries
     file.write(path, description, arrays)
 
 
@@ -54,17 +66,29 @@ def load(
             "An optimizer belongs to a model, so pass that too: "
             "tg.load(path, into=model, optimizer=optimizer)."
         )
-    try:
+    with _naming(path):
         description, arrays = file.read(path)
         weights, state = optimizers.separate(arrays)
         model = models.rebuild(description, weights) if into is None else into
         changes = [models.prepare(model, description, weights)]
         if optimizer is not None:
             changes.append(optimizers.prepare(optimizer, model, description, state))
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}. {error}") from None
     run_to_the_end(*changes)  # every check has passed, so none of these can fail
     return model
+
+
+def load_metadata(path: str | PathLike[str]) -> dict[str, Any]:
+    """The `metadata` that `save` was given. No model is built, so a custom one needs no code."""
+    with _naming(path):
+        return dict(file.field({"metadata": {}} | file.read(path)[0], "metadata", dict))
+
+
+@contextmanager
+def _naming(path: str | PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}. {error}") from None
 
 
 def _check_arguments(model: object, optimizer: object, call: str) -> None:

@@ -18,7 +18,7 @@ Record: TypeAlias = dict[str, Any]  # a JSON object
 Arrays: TypeAlias = dict[str, Array]
 
 VERSION = 1
-_METADATA_KEY = "tinygrad_mlp"
+METADATA_KEY = "tinygrad_mlp"
 
 
 def write(path: str | PathLike[str], description: Record, arrays: Arrays) -> None:
@@ -29,8 +29,13 @@ def write(path: str | PathLike[str], description: Record, arrays: Arrays) -> Non
     row_by_row = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     description = {"version": VERSION, **description}
     description["checksum"] = _checksum(description, row_by_row)
-    content = save(row_by_row, {_METADATA_KEY: _json(description)})
+    # The user's metadata is repeated in the header's own table, where other tools look for it.
+    header = as_texts({**description.get("metadata", {}), METADATA_KEY: description})
+    replace_file(path, save(row_by_row, header))
 
+
+def replace_file(path: str | PathLike[str], content: bytes) -> None:
+    """Put `content` in place of whatever `path` held, all or nothing."""
     target = Path(path).resolve()  # write through a link, rather than over it
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: create the folder {target.parent} first.")
@@ -64,13 +69,40 @@ def read(path: str | PathLike[str]) -> tuple[Record, Arrays]:
             f"It is cut short, damaged, or not a safetensors file ({error}). "
             "Copy it again, or pass a file that tg.save wrote."
         ) from None
+    if any(array.dtype.kind not in "biuf" for array in arrays.values()):
+        raise damaged("a tensor has a dtype that no Tensor has")  # JAX and ONNX add some to NumPy
     if "checksum" in description and description["checksum"] != _checksum(description, arrays):
         raise damaged("its contents do not match its checksum")
     return description, arrays
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, default=lambda number: number.item())
+def checked_metadata(metadata: Mapping[str, Any] | None) -> Record:
+    """The user's metadata as JSON gives it back."""
+    entries = {} if metadata is None else metadata
+    if not isinstance(entries, Mapping) or not all(isinstance(key, str) for key in entries):
+        raise TypeError('metadata must be a dict whose keys are text, such as {"author": "Ada"}.')
+    if METADATA_KEY in entries:
+        raise ValueError(f"The metadata key {METADATA_KEY!r} is the library's. Choose another.")
+    try:
+        return json.loads(_json(dict(entries), allow_nan=False))  # type: ignore[no-any-return]
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"metadata may hold text, finite numbers, None, and lists and dicts of those: {error}."
+        ) from None
+
+
+def as_texts(entries: Record) -> dict[str, str]:
+    """For a table that holds only text. Any other value is written as JSON."""
+    return {key: x if isinstance(x, str) else _json(x) for key, x in entries.items()}
+
+
+def _json(value: Any, allow_nan: bool = True) -> str:
+    def plain(thing: Any) -> Any:
+        if not hasattr(thing, "tolist"):  # as NumPy's and pandas' objects have
+            raise TypeError(f"a {type(thing).__name__} is none of them")
+        return thing.tolist()
+
+    return json.dumps(value, default=plain, allow_nan=allow_nan)
 
 
 def _checksum(description: Record, arrays: Arrays) -> str:
@@ -84,13 +116,13 @@ def _checksum(description: Record, arrays: Arrays) -> str:
 
 
 def _description(metadata: Mapping[str, str]) -> Record:
-    if _METADATA_KEY not in metadata:
+    if METADATA_KEY not in metadata:
         raise ValueError(
             "It is a safetensors file, but tg.save did not write it. Read its arrays with "
             "safetensors.numpy.load_file, and pass them to model.load_state_dict."
         )
     try:
-        description: Record = json.loads(metadata[_METADATA_KEY])
+        description: Record = json.loads(metadata[METADATA_KEY])
     except (ValueError, RecursionError):
         raise damaged("its description is not JSON") from None
     version = field(description, "version", int)

@@ -126,6 +126,12 @@ class Generalization:
                 return self._step(EYE, shape, dtype, *shape, dtype=dtype)
             diagonal = self._step(EYE, shape, np.dtype(bool), *shape, dtype=np.dtype(bool))
             return self._step(OPS["where"], shape, dtype, diagonal, on, off)
+        if any(isinstance(length, Symbolic) for length in shape) and all(a.size for a in arrays):
+            # Perhaps one row, repeated for each sample.
+            first = tuple(slice(1 if isinstance(n, Symbolic) else None) for n in shape)
+            if all(np.array_equal(a, np.broadcast_to(a[first], a.shape)) for a in arrays):
+                row = self._array([array[first] for array in arrays])
+                return self._step(OPS["broadcast_to"], shape, dtype, row, shape=shape)
         content = _same([fingerprint(array) for array in arrays])
         var = self._by_content.setdefault(content, Var(shape, dtype))
         self.captured[var] = arrays[0]
@@ -142,6 +148,20 @@ class Generalization:
     def _step(self, op: Op, shape: Any, dtype: Any, /, *args: Any, **settings: Any) -> Var:
         self._steps.append(Var(shape, dtype, op, args, settings))
         return self._steps[-1]
+
+
+def arithmetic(program: Program) -> Program:
+    """The ops and their constants, without the steps that an axis of length one can change."""
+    steps = [
+        Var((), step.dtype, step.op, tuple(filter(_is_constant, step.args)), site=step.site)
+        for step in program.steps
+        if step.kind not in ("reshape", "broadcast_to", "sum")
+    ]
+    return Program([], steps, [])
+
+
+def _is_constant(arg: Any) -> bool:
+    return not isinstance(arg, Var) or arg.constant is not None
 
 
 def _has_plain_diagonal(array: Array) -> bool:

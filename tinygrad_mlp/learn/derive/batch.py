@@ -8,8 +8,8 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
-from tinygrad_mlp.compiler.printer.generalize import Generalization
-from tinygrad_mlp.compiler.program import Program, Var
+from tinygrad_mlp.compiler.printer.generalize import Generalization, arithmetic
+from tinygrad_mlp.compiler.program import Program
 from tinygrad_mlp.learn.derive.arguments import Arguments
 from tinygrad_mlp.learn.derive.tracing import AnnotatedTracing
 
@@ -47,7 +47,7 @@ class Batch:
         """If one row has the same arithmetic. Its shapes differ, so the caller must run it too."""
         with suppress(Exception):
             traces = {**self._traces, 1: self._trace(1)}
-            Generalization({size: _arithmetic(program) for size, program in traces.items()})
+            Generalization({size: arithmetic(program) for size, program in traces.items()})
             wider = copy(self)
             wider.least, wider.checked = 1, self.checked | {1}
             return wider
@@ -69,17 +69,3 @@ def find_batch(fn: Callable[..., Any], arguments: Arguments) -> Batch | None:
         with suppress(Exception):
             return Batch(fn, arguments, members)
     return None
-
-
-def _arithmetic(program: Program) -> Program:
-    """The ops and their constants, without the steps that an axis of length one can change."""
-    steps = [
-        Var((), step.dtype, step.op, tuple(arg for arg in step.args if _is_constant(arg)))
-        for step in program.steps
-        if step.kind not in ("reshape", "broadcast_to", "sum")
-    ]
-    return Program([], steps, [])
-
-
-def _is_constant(arg: Any) -> bool:
-    return not isinstance(arg, Var) or arg.constant is not None
