@@ -13,6 +13,7 @@ import os
 import pathlib
 import types
 import typing
+import warnings
 import weakref
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -84,6 +85,8 @@ def is_pure(thing: Any) -> bool:
         return True
     if isinstance(thing, np.ufunc):  # np.frompyfunc makes one of any function
         return not all("O" in signature for signature in thing.types)
+    if isinstance(thing, types.BuiltinFunctionType) and type(thing.__self__) is type:
+        return thing.__self__ in INERT_BASES  # such as dict.fromkeys
     if isinstance(thing, _C_METHODS):
         return thing.__objclass__ in INERT_BASES or thing.__objclass__ is np.ndarray
     # Not by `__module__`, which `functools.wraps` copies.
@@ -101,7 +104,7 @@ def is_pure_in_library(function: types.FunctionType) -> bool:
 def has_effects(thing: Any) -> bool:
     """Whether `thing` tells the world something, and tells the program nothing."""
     package = thing.__module__ if isinstance(thing, types.FunctionType) else type(thing).__module__
-    return thing is print or package == "logging" or getattr(thing, "__name__", "") == "warn"
+    return thing is print or package == "logging" or thing is warnings.warn
 
 
 @lru_cache(1024)

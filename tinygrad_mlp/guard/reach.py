@@ -20,7 +20,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.program import fingerprint
 from tinygrad_mlp.engine.core import Op, Tensor
-from tinygrad_mlp.engine.objects import attributes, entries
+from tinygrad_mlp.engine.objects import entries
 from tinygrad_mlp.engine.sites import Site, is_library_file, is_users_file
 from tinygrad_mlp.guard import purity
 from tinygrad_mlp.guard.mentions import Chain, all_names, mentions
@@ -45,25 +45,8 @@ _STORAGE = (
 )  # the last: a tuple's field
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 # Any other special method, such as `__call__` or `__getitem__`, runs without being named.
-_NEVER_IMPLIED = {
-    *_CONSTRUCTORS,
-    *[
-        "__repr__",
-        "__str__",
-        "__del__",
-        "__reduce__",
-        "__reduce_ex__",
-        "__getstate__",
-        "__setstate__",
-        "__getnewargs__",
-        "__init_subclass__",
-        "__set_name__",
-        "__class_getitem__",
-        "__subclasshook__",
-        "__dir__",
-        "__replace__",
-    ],
-}
+_NEVER_IMPLIED = """init new post_init del repr str dir copy deepcopy replace reduce reduce_ex
+    getstate setstate getnewargs init_subclass set_name class_getitem subclasshook"""
 _LIBRARY_CALLS = ("forward", "rules", "_value_")  # from code that we do not read
 _LISTS_STATE = {"search", "named_state"}  # what a Module's `parameters()` and its like come to
 
@@ -111,7 +94,7 @@ class Guard:
         self._setters: dict[Any, Lead] = {}  # the library's, which count only if assigned to
         site = Site.here()
         for root in roots:
-            self._add(root, Lead(getattr(root, "__name__", type(root).__name__), site, is_vouched))
+            self._add(root, Lead(_name(root), site, is_vouched))
         try:
             self._explore()
         except _RefusedError as refusal:
@@ -227,7 +210,9 @@ class Guard:
         )
         self.watch.names_in(vars(function), lead)
         if found.import_line:
-            self._refuse(lead_at("An import", found.import_line), "is inside. Move it to the top.")
+            self._refuse(
+                lead_at("import", found.import_line), "runs at each call. Move it to the top."
+            )
         if found.matches_classes:
             self._reads_by_strings = self._reads_anything = True
         for name, line in found.assigned_globals.items():
@@ -292,7 +277,7 @@ class Guard:
                 namespace.named = {name for name in members if _is_implied(base, name)}
                 self._namespaces[id(base)] = namespace
                 if not _is_ours(base):
-                    self.watch.names_in(vars(base), lead)  # type: ignore[arg-type]
+                    self.watch.names_in(base, lead)
             self._namespaces[id(base)].is_library |= is_library
             if is_called:
                 self._namespaces[id(base)].named.update(_CONSTRUCTORS)
@@ -332,7 +317,7 @@ class Guard:
             self._add(thing.default_factory, lead)
         if kind.__dictoffset__ or kind not in purity.INERT_BASES:
             scope = object.__getattribute__(thing, "__dict__") if kind.__dictoffset__ else {}
-            names = {*attributes(thing)}.difference(getattr(kind, "guard_ignores", ()))
+            names = {*scope, *_slots(kind)}.difference(getattr(kind, "guard_ignores", ()))
             namespace = _Namespace(thing, scope, names, lead, is_library)
             namespace.named = set(names) if is_table else set()
             self._namespaces[id(thing)] = namespace
@@ -351,7 +336,7 @@ class Guard:
             names |= left & self._strings
         kind = holder if isinstance(holder, type) else type(holder)
         if self._reads_anything and kind is not ModuleType and not _is_ours(kind):
-            names |= {name for name in left if not name.startswith("__")}
+            names |= {name for name in left if not name.startswith(("__", "_abc_"))}
         left -= names
         for name in sorted(names):
             lead = self._lead_to(name, namespace)
@@ -378,12 +363,21 @@ def _at(lead: Lead, why: str) -> str:
     return f"`{lead.name}` {why} See {lead.site}:{line}"
 
 
+def _name(thing: Any) -> str:
+    return (thing if type(thing) in (FunctionType, BuiltinFunctionType) else type(thing)).__name__
+
+
+def _slots(cls: type) -> set[str]:
+    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
+    return {name for items in members for name, m in items if type(m) is MemberDescriptorType}
+
+
 def _is_ours(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == _LIBRARY
 
 
 def _is_implied(cls: type, name: str) -> bool:
-    if not (name.startswith("__") and name.endswith("__")) or name in _NEVER_IMPLIED:
+    if not (name.startswith("__") and name.endswith("__")) or name[2:-2] in _NEVER_IMPLIED.split():
         return False
     member = vars(cls)[name]
     is_method = callable(member) or isinstance(member, property)

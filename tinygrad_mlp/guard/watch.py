@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain, repeat
 from operator import is_
@@ -60,12 +60,9 @@ class Watch:
         self._scopes: list[tuple[Any, list[str], Lead]] = []
         self._arrays: list[tuple[Any, tuple[Any, ...], Any, Lead]] = []
         self._in_dicts = _Variables(dict.get, _set_entry)
-        self._in_classes = _Variables(MappingProxyType.get, lambda *_: None)
+        self._in_classes = _Variables(MappingProxyType.get, self._set_in_class)
         self._in_objects = _Variables(getattr, _set_attribute)
         self._class_of: dict[int, type] = {}
-        self._in_classes.write = lambda scope, *rest: _set_attribute(
-            self._class_of[id(scope)], *rest
-        )
         self._live: list[Iterable[Any]] = []
         self._expected: list[Any] = []
 
@@ -73,15 +70,22 @@ class Watch:
         """Watch an entry of a dict, or an attribute that is stored as it is, and return it."""
         group = self._in_dicts if type(holder) is dict else self._in_objects
         if isinstance(holder, type):
-            cls, group, holder = holder, self._in_classes, vars(holder)
-            self._class_of[id(holder)] = cls
+            group, holder = self._in_classes, self._scope_of(holder)
         value = group.read(holder, name, ABSENT)
         self._variables.append((group, holder, name, value, lead))
         return value
 
-    def names_in(self, scope: dict[str, Any], lead: Lead) -> None:
-        """Watch for a new attribute, which might hide one of the class's."""
+    def names_in(self, holder: dict[str, Any] | type, lead: Lead) -> None:
+        """Watch a `__dict__` or a class for a new attribute, which might hide an inherited one."""
+        scope = self._scope_of(holder) if isinstance(holder, type) else holder
         self._scopes.append((scope, list(scope), lead))
+
+    def _scope_of(self, cls: type) -> Any:
+        self._class_of[id(scope := vars(cls))] = cls
+        return scope
+
+    def _set_in_class(self, scope: Any, name: str, value: Any) -> None:
+        _set_attribute(self._class_of[id(scope)], name, value)
 
     def container(self, container: Any, lead: Lead) -> None:
         contents = [*chain(*_views(container))]
@@ -155,7 +159,8 @@ class Watch:
                 yield Change(lead, old, new, partial(group.write, holder, name, old))
         for scope, names, lead in self._scopes:
             for name in scope.keys() - names:
-                undo = partial(scope.pop, name, None)
+                write = _set_entry if isinstance(scope, dict) else self._set_in_class
+                undo = partial(write, scope, name, ABSENT)
                 yield Change(lead._replace(name=name), ABSENT, scope[name], undo)
 
     def _changed_containers(self) -> Iterator[Change]:
@@ -217,6 +222,7 @@ def _set_entry(scope: dict[str, Any], name: str, value: Any) -> None:
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
     if value is ABSENT:
-        delattr(holder, name)
+        with suppress(AttributeError):
+            delattr(holder, name)
     else:
         assign(holder, name, value)

@@ -16,6 +16,7 @@ from tinygrad_mlp.staging.compiled import CHECK_FAILED, Compiled
 from tinygrad_mlp.staging.stage import Staged, array, is_array, stage
 
 _VARIANTS_KEPT = 256
+_NAMED = ("numpy", "native")
 
 
 def jit(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,7 +65,7 @@ class Jitted:
 
     def __init__(self, fn: Callable[..., Any], backend: str) -> None:
         self.fn, self.backend = fn, backend
-        self.last = backend if backend in ("numpy", "native") else "eager"
+        self.last = backend if backend in _NAMED else "eager"
         self.reason: str | None = None
         self._variants: dict[Hashable, _Variant] = {}
         self._numbers: tuple[type, ...] = (float, int)  # those that may vary without a new trace
@@ -154,9 +155,11 @@ class Jitted:
         variant.compiled, variant.due = None, variant.calls + variant.pause * (not has_lasted)
         variant.pause = 0 if has_lasted else 2 * variant.pause + 1
         self.reason = "Something that it reads has just changed."
+        if self.backend in _NAMED:
+            variant.due = 0
 
     def _review(self, variant: _Variant, call: Tree, calls: int) -> Compiled | None:
-        is_named = self.backend in ("numpy", "native")
+        is_named = self.backend in _NAMED
         is_known = is_named or variant.compiled_at is not None
         variant.due = 0 if is_named else calls + 1 + calls // 8
         if self._is_validated and not is_known and not self._pays(variant, calls):

@@ -65,7 +65,7 @@ def number(output: Any) -> Any:
 
 
 def is_array(leaf: Any) -> bool:
-    """Whether an argument is just values. A weight or a Buffer is itself, wherever it comes from."""
+    """Whether an argument is just values. A weight or a Buffer is known by identity."""
     if type(leaf) is Tensor:
         return not leaf.origin.requires_grad
     return type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, np.generic)
