@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Var
-from tinygrad_mlp.compiler.simplify import Simplifier
+from tinygrad_mlp.compiler.simplify import Simplifier, with_changed
 from tinygrad_mlp.ops.reductions import axes_of
 
 REDUCTIONS = ("sum", "max", "min", "any", "all", "count_nonzero")
@@ -50,7 +50,7 @@ class Canonicalizer(Simplifier):
                 return step  # NumPy compares with such a number without converting it
             else:
                 args.append(self.constant(np.array(arg).astype(dtype)))
-        return step.with_args(args)
+        return with_changed(step, args)
 
     def _product_of_matrices(self, step: Var) -> Var:
         a, b = step.args

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -129,7 +130,7 @@ class _Request:
 def _compile(request: _Request) -> Code:
     programs = request.programs.copy()
     request.programs.clear()  # the request stays in the cache, as the key
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), collector_paused():
         if request.backend == "numpy":
             return _compile_for_numpy(programs, request.state)
         with _explaining_native_failures():
@@ -139,6 +140,18 @@ def _compile(request: _Request) -> Code:
                 programs, request.structure, request.state, request.target, request.in_bursts
             )
         return Code(native.memory, native.bind, native)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large program is millions of objects and no cycles. Searching them doubles the time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from tinygrad_mlp.ops.indexing import Key, Slot
 
 WHOLE = slice(None)
+Ints = tuple[int, ...]
 
 
 def is_basic(key: Key) -> bool:
@@ -25,3 +26,17 @@ def whole_axes(key: Key, ndim: int) -> dict[int, int]:
             axes[before] = after
         before, after = before + (part is not None), after + (not isinstance(part, int))
     return axes
+
+
+def indexed(shape: Ints, strides: Ints, key: Key) -> tuple[int, Ints, Ints]:
+    """Where `x[key]` starts within `x`, and its shape and strides, for a basic key."""
+    offset, lengths, steps = 0, [], []
+    axes = zip(shape, strides, strict=True)
+    for part in spelled_out(key, len(shape)):
+        length, stride = (1, 0) if part is None else next(axes)
+        picked = range(length)[WHOLE if part is None else part]
+        offset += stride * (picked.start if isinstance(picked, range) else picked)
+        if isinstance(picked, range):
+            lengths.append(len(picked))
+            steps.append(stride * picked.step if len(picked) > 1 else 0)
+    return offset, tuple(lengths), tuple(steps)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.compiler.keys import Ints, indexed, is_basic
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.compiler.simplify import with_changed
 from tinygrad_mlp.ops.define import OPS
 
 
@@ -32,7 +33,9 @@ def fastest_axis(strides: tuple[int, ...]) -> int | None:
 
 
 def is_view(step: Var) -> bool:
-    return step.kind in ("reshape", "transpose", "broadcast_to", "index") and len(step.args) == 1
+    if step.kind == "index":
+        return is_basic(step.settings["key"])
+    return step.kind in ("reshape", "transpose", "broadcast_to")
 
 
 class Arrangement:
@@ -47,10 +50,10 @@ class Arrangement:
     ) -> None:
         self._layouts: dict[Var, Layout] = {}
         self._copies: dict[tuple[Var, str, int | None], Var] = {}
-        self._steps: list[Var] = []
+        self.steps: list[Var] = []  # with any that no output needs
         current: dict[Var, Var] = {}
         for old in program.steps:
-            step = old.with_args(current.get(a, a) if isinstance(a, Var) else a for a in old.args)
+            step = old.with_args([current.get(a, a) if type(a) is Var else a for a in old.args])
             if is_view(step):
                 current[old] = self._add_view(step)
                 continue
@@ -60,7 +63,7 @@ class Arrangement:
             var if var in program.inputs[k : k + 1] else self._owned(current.get(var, var))
             for k, var in enumerate(program.outputs)
         ]
-        self.program = Program(program.inputs, self._steps, outputs).pruned()
+        self.program = Program(program.inputs, self.steps, outputs).pruned()
 
     def __getitem__(self, var: Var) -> Layout:
         if var not in self._layouts:  # an input or a constant
@@ -69,29 +72,27 @@ class Arrangement:
 
     def _add(self, step: Var, order: str) -> Var:
         self._layouts[step] = _packed(step, order)
-        self._steps.append(step)
+        self.steps.append(step)
         return step
 
     def _add_view(self, step: Var) -> Var:
-        """Let NumPy work out the view, on an array of bytes that nobody reads."""
         source = step.args[0]
         base, offset, strides = self[source]
-        memory = np.empty(base.size + 1, np.uint8)
-        array = np.ndarray(source.shape, np.uint8, memory, offset, strides)
-        if step.kind == "reshape":
-            view = array.reshape(step.shape)
+        if step.size == 0:
+            offset, strides = 0, (0,) * step.ndim
+        elif step.kind == "transpose":
+            strides = tuple([strides[axis] for axis in step.settings["axes"]])
+        elif step.kind == "broadcast_to":
+            strides = (0,) * (step.ndim - source.ndim) + strides
         elif step.kind == "index":
-            key = step.settings["key"]
-            view = array[key if Ellipsis in key else (*key, Ellipsis)]
+            start, _, strides = indexed(source.shape, strides, step.settings["key"])
+            offset += start
+        elif (reshaped := _reshaped(source.shape, strides, step.shape)) is None:
+            return self._add_view(step.with_args([self._copy(source, "C", step)]))
         else:
-            view = OPS[step.kind].forward(array, **step.settings)
-        if view.size and not np.may_share_memory(view, memory):  # NumPy had to copy
-            if step.kind == "reshape":
-                return self._add_view(step.with_args([self._copy(source, "C", step)]))
-            return self._add(step, "C")  # as with x[True]
-        offset = view.ctypes.data - memory.ctypes.data if view.size else 0
-        self._layouts[step] = Layout(base, offset, _strides_of(view))
-        self._steps.append(step)
+            strides = reshaped
+        self._layouts[step] = Layout(base, offset, strides)
+        self.steps.append(step)
         return step
 
     def _aligned(self, step: Var, order: str) -> Var:
@@ -105,7 +106,7 @@ class Arrangement:
                 if arg.shape == step.shape and self[arg].strides[other] == 1:
                     crosswise = abs(self[arg].strides[axis]) > 1
                     args[position] = self._copy(arg, order, step) if crosswise else arg
-        return step.with_args(args)
+        return with_changed(step, args)
 
     def _copy(self, var: Var, order: str, reader: Var) -> Var:
         """Each shard makes its own, which is quicker than fetching one from another core."""
@@ -128,13 +129,24 @@ class Arrangement:
 
 
 def _packed(var: Var, order: str) -> Layout:
-    strides, stride = [0] * var.ndim, 1
-    for axis in range(var.ndim) if order == "F" else reversed(range(var.ndim)):
-        strides[axis] = stride if var.shape[axis] > 1 else 0
-        stride *= var.shape[axis]
-    return Layout(var, 0, tuple(strides))
+    return Layout(var, 0, _packed_strides(var.shape, order))
 
 
-def _strides_of(view: Array) -> tuple[int, ...]:
-    pairs = zip(view.shape, view.strides, strict=True)
-    return tuple(stride if n > 1 and view.size else 0 for n, stride in pairs)
+@lru_cache(1024)
+def _packed_strides(shape: tuple[int, ...], order: str) -> tuple[int, ...]:
+    strides, stride = [0] * len(shape), 1
+    for axis in range(len(shape)) if order == "F" else reversed(range(len(shape))):
+        strides[axis] = stride if shape[axis] > 1 else 0
+        stride *= shape[axis]
+    return tuple(strides)
+
+
+@lru_cache(1024)
+def _reshaped(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None:
+    """The strides of a reshaped view, or None if it takes a copy. NumPy works that out."""
+    reach = sum((length - 1) * abs(stride) for length, stride in zip(shape, strides, strict=True))
+    memory = np.empty(2 * reach + 1, np.uint8)  # which nobody reads
+    view = np.ndarray(shape, np.uint8, memory, reach, strides).reshape(new_shape)
+    if not np.may_share_memory(view, memory):
+        return None
+    return tuple(stride if n > 1 else 0 for n, stride in zip(new_shape, view.strides, strict=True))

@@ -1,6 +1,7 @@
 """Remove repeated, useless and dead work. Results do not change, NaN and infinity included."""
 
 from collections.abc import Hashable
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class Rewriter:
 
     def keep(self, step: Var) -> Var:
         args = [arg if isinstance(arg, Var) else fingerprint(arg) for arg in step.args]
-        key = (step.op, *args, fingerprint(step.settings))
+        key = (step.op, *args, fingerprint(step.settings) if step.settings else ())
         if key not in self._known:
             step.shard = self.shard
             self._known[key] = step
@@ -56,9 +57,11 @@ class Rewriter:
         return self.apply("astype", Var(var.shape, dtype), var, dtype=dtype)
 
     def _current(self, arg: Any) -> Any:
-        if isinstance(arg, Var) and arg.constant is not None and arg not in self.replacement:
+        if not isinstance(arg, Var):
+            return arg
+        if arg.constant is not None and arg not in self.replacement:
             self.replacement[arg] = self.constant(arg.constant)
-        return self.replacement.get(arg, arg) if isinstance(arg, Var) else arg
+        return self.replacement.get(arg, arg)
 
 
 class Simplifier(Rewriter):
@@ -89,7 +92,7 @@ class Simplifier(Rewriter):
                 shapes = [var.shape for var in trial if isinstance(var, Var)]
                 if np.broadcast_shapes(*shapes) == step.shape:
                     args = trial
-        return step.with_args(args)
+        return with_changed(step, args)
 
     def _unstretched(self, var: Var) -> Var | None:
         if var.kind == "broadcast_to":
@@ -103,6 +106,11 @@ class Simplifier(Rewriter):
 
 def simplify(program: Program) -> Program:
     return Simplifier().run(program)
+
+
+def with_changed(step: Var, args: list[Any]) -> Var:
+    """`step.with_args(args)`, but `step` itself if they are its own."""
+    return step if all(map(is_, args, step.args)) else step.with_args(args)
 
 
 def scalar_of(arg: Any) -> Any:

@@ -8,11 +8,13 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tinygrad_mlp.compiler.layout import Arrangement, fastest_axis, is_view
 from tinygrad_mlp.compiler.program import Var
 
 _CACHED_ELEMENTS = 8192  # an array this small stays in cache, whichever way a loop crosses it
+_MOST_STEPS = 96  # in one loop, which LLVM compiles in one go, deaf to Ctrl-C
 
 
 @dataclass(eq=False)
@@ -29,9 +31,9 @@ class Task:
     def shard(self) -> int | None:
         return self.steps[-1].shard
 
-    @property
+    @cached_property
     def operands(self) -> list[Var]:
-        """What the task reads from memory."""
+        """What the task reads from memory, once it has all its steps."""
         own = set(self.steps)
         return list(dict.fromkeys(v for step in self.steps for v in step.sources if v not in own))
 
@@ -123,6 +125,11 @@ class _Scheduler:
                 steps.append(step)
                 unvisited += step.sources
         steps.sort(key=self.position.__getitem__)
+        for start in range(0, len(steps), _MOST_STEPS):
+            self._join_or_start(steps[start : start + _MOST_STEPS])
+
+    def _join_or_start(self, steps: list[Var]) -> None:
+        last = steps[-1]
         reduced = None if last.is_elementwise else last.settings["axis"]
 
         makers = {
@@ -134,6 +141,7 @@ class _Scheduler:
         task = max(makers.values(), key=lambda maker: maker.rank, default=Task(rank=(-1,)))
         joins = (
             task.domain == self._domain(last)
+            and len(task.steps) + len(steps) <= _MOST_STEPS
             and (reduced is None or task.reduced in (None, reduced))
             and not any(map(self._crosses_large_array, [last, *task.steps]))
             and all(self._in_step_with(*use) for use, maker in makers.items() if maker is task)

@@ -72,7 +72,7 @@ class Assembly:
         is_large = work >= _WORTH_A_TEAM and not self._planner.uses_blas
         has_shards = any(task.shard is not None for task in plan.tasks)
         cores = self._target.cores if is_large or has_shards else 1
-        for role, group in groupby(plan.tasks, self._role):
+        for role, group in groupby(plan.tasks, _role):
             if role == "kernels":
                 for dealt in deal(list(group), plan, self._target, cores):
                     self._run(dealt, shared=cores > 1 and dealt.is_worth_sharing)
@@ -84,11 +84,6 @@ class Assembly:
                 for task in group:
                     source.add_step(task.steps[0])
         self._table.end()
-
-    def _role(self, task: Task) -> str:
-        if task.steps[0].kind == "assertion":
-            return "checks"
-        return "kernels" if self._planner.is_native(task.steps[0]) else "numpy"
 
     def _run(self, dealt: Round, shared: bool) -> None:
         """Make a round's calls in turn, or post them as a job with a piece per worker."""
@@ -114,3 +109,9 @@ class Assembly:
             words.append(self._scratch[piece].start)
         self.kernels[call.kernel.name] = call.kernel
         self._table.call(call.kernel.name, words)
+
+
+def _role(task: Task) -> str:
+    if not task.can_stop:
+        return "kernels"
+    return "checks" if task.steps[0].kind == "assertion" else "numpy"

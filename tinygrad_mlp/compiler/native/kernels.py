@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from functools import cache, partial
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
-from tinygrad_mlp.compiler.keys import spelled_out
+from tinygrad_mlp.compiler.keys import indexed
 from tinygrad_mlp.compiler.layout import fastest_axis
 from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.native import rows
 from tinygrad_mlp.compiler.native.ir import Call, Kernel
 from tinygrad_mlp.compiler.native.loops import LoopKernel, work_per_element
-from tinygrad_mlp.compiler.native.matmul import MatmulKernel
+from tinygrad_mlp.compiler.native.matmul import matmul_kernel
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses, transpose_kernel
 from tinygrad_mlp.compiler.program import Program, Var
@@ -42,14 +42,18 @@ def work(task: Task) -> int:
     return width * elements * (3 + work_per_element(task))
 
 
+# Kernels are written only once for tasks that differ only in addresses.
+_KEPT = 256
+_product = lru_cache(_KEPT, typed=True)(matmul_kernel)
+_transpose = lru_cache(_KEPT, typed=True)(transpose_kernel)
+_loops: dict[Hashable, Kernel] = {}
+
+
 class Kernels:
-    """Writes the kernels of a plan's tasks; only once for tasks that differ only in addresses."""
+    """Writes the kernels of a plan's tasks."""
 
     def __init__(self, plan: Plan, target: Target) -> None:
         self._plan, self._target = plan, target
-        self._product = cache(partial(MatmulKernel, target=target))
-        self._transpose = cache(partial(transpose_kernel, target=target))
-        self._loops: dict[Hashable, Kernel] = {}
 
     def pieces(self, task: Task, cores: int) -> list[Piece]:
         """Lists of calls that can be made at the same time."""
@@ -97,8 +101,9 @@ class Kernels:
                 b.part(axis, run) if stack or axis == 1 else b,
                 out.part(axis, run),
             )
-            product = self._product(*(place._replace(address=0) for place in places))
-            yield Call(product.kernel, [place.address for place in places], product.scratch_bytes)
+            at_zero = (place._replace(address=0) for place in places)
+            kernel, scratch_bytes = _product(*at_zero, self._target)
+            yield Call(kernel, [place.address for place in places], scratch_bytes)
 
     def _added_rows(
         self, values: Place, numbers: Place, out: Place, pieces: int
@@ -111,7 +116,8 @@ class Kernels:
     def _added_slices(self, values: list[Place], keys: list[Key], out: Place) -> Iterator[Call]:
         yield self._zeros(out)
         for part, key in zip(values, keys, strict=True):
-            view = _indexed(out, key)
+            offset, shape, strides = indexed(out.shape, out.strides, key)
+            view = Place(out.address + offset * out.dtype.itemsize, shape, strides, out.dtype)
             yield self._elementwise("add", view, view, part)
 
     def _zeros(self, out: Place) -> Call:
@@ -121,7 +127,7 @@ class Kernels:
         is_whole_words = source.dtype == out.dtype and out.dtype.itemsize >= 4
         if not (is_whole_words and crosses(source.strides, out.strides)):
             return self._elementwise("astype", out, source)
-        kernel = self._transpose(source._replace(address=0), out._replace(address=0))
+        kernel = _transpose(source._replace(address=0), out._replace(address=0), self._target)
         return Call(kernel, [source.address, out.address])
 
     def _elementwise(self, kind: str, out: Place, *operands: Place | Var) -> Call:
@@ -149,24 +155,12 @@ class Kernels:
         addresses = list(dict.fromkeys(place.address for place in places.values()))
         places = {v: Place(addresses.index(p.address), *p[1:]) for v, p in places.items()}
         steps = Program(task.operands, task.steps, list(places)).structure()
-        if (key := (steps, task.domain, *places.values())) not in self._loops:
-            self._loops[key] = LoopKernel(task, places, self._target).kernel
-        return Call(self._loops[key], addresses)
-
-
-def _indexed(place: Place, key: Key) -> Place:
-    """`place[key]`, for a basic key."""
-    address, shape, strides = place.address, [], []
-    axes = iter(zip(place.shape, place.strides, strict=True))
-    for part in spelled_out(key, len(place.shape)):
-        length, stride = (1, 0) if part is None else next(axes)
-        picked = range(length)[slice(None) if part is None else part]
-        if isinstance(picked, range):
-            shape.append(len(picked))
-            strides.append(stride * picked.step if len(picked) > 1 else 0)
-        first = picked.start if isinstance(picked, range) else picked
-        address += first * stride * place.dtype.itemsize
-    return Place(address, tuple(shape), tuple(strides), place.dtype)
+        key = (steps, task.domain, self._target.vector_bytes, *places.values())
+        if (kernel := _loops.get(key)) is None:
+            if len(_loops) >= _KEPT:
+                _loops.clear()
+            kernel = _loops[key] = LoopKernel(task, places, self._target).kernel
+        return Call(kernel, addresses)
 
 
 def _runs(length: int, pieces: int, grain: int = _GRAIN) -> list[range]:

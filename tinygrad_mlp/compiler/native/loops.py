@@ -25,6 +25,7 @@ LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sin
 LONG_STEPS |= {"sin", "cos", "tan", "arctan"}
 _SLOW_STEPS = {"divide": 6, "sqrt": 10}
 _SLOW_STEPS |= dict.fromkeys([*libm.FUNCTIONS, "remainder", "floor_divide"], 200)
+_MOST_LONG_STEPS = 8  # to go side by side; more would take long to compile
 Pointers = dict[Var, str]
 Values = dict[Var, Vector]
 
@@ -96,7 +97,8 @@ class LoopKernel:
         sizes = [var.dtype.itemsize for var in task.steps if var.dtype.kind == "f"]
         is_scattered = any(stride not in (0, 1) for stride in self._inner.strides.values())
         lanes = target.vector_bytes // min(sizes, default=4)
-        waits = self._reductions or any(step.kind in LONG_STEPS for step in task.steps)
+        long_steps = sum(step.kind in LONG_STEPS for step in task.steps)
+        waits = (self._reductions or long_steps) and long_steps <= _MOST_LONG_STEPS
         most = 1 if is_scattered else LARGEST_GROUP if waits else 2
         return Cover.of(self._inner.length, lanes, most)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tinygrad_mlp.compiler.memory import Place
-from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
+from tinygrad_mlp.compiler.native.ir import Function, Index, Kernel, Vector
 from tinygrad_mlp.compiler.native.target import Target
 
 _IN_FLIGHT = 8  # independent sums that it takes to keep the multipliers busy
@@ -43,12 +43,16 @@ class _Shares(NamedTuple):
     size: int
 
 
-class MatmulKernel:
-    """`kernel` takes (a, b, out, scratch). `b` and `out` have adjacent elements along rows.
+def matmul_kernel(a: Place, b: Place, out: Place, target: Target) -> tuple[Kernel, int]:
+    """A kernel of (a, b, out, scratch), and the bytes of scratch that it needs.
 
-    All three may be stacks of matrices, of one shape.
+    `b` and `out` have adjacent elements along rows. All three may be stacks, of one shape.
     """
+    product = _Product(a, b, out, target)
+    return product.function.kernel(4), product.scratch_bytes
 
+
+class _Product:
     def __init__(self, a: Place, b: Place, out: Place, target: Target) -> None:
         self.function = f = Function()
         stack, strides = out.shape[:-2], [place.byte_strides for place in (a, b, out)]
@@ -79,7 +83,6 @@ class MatmulKernel:
             self._is_first = None if blocks == 1 else f.let(f"icmp eq i64 {number}, 0")
             start = f.index(0, number, block)
             self._multiply_block(self._at(a_at, 0, start), self._at(b_at, start, 0), out_at)
-        self.kernel = f.kernel(4)
 
     def _at(self, cursor: _Cursor, row: Index, column: Index) -> _Cursor:
         leap = self.function.leap

@@ -30,13 +30,13 @@ class _Sharding(NamedTuple):
     fewest_rows: int
     least_work: int
     largest_product: float  # larger ones could each keep more cores busy than there are shards
-    most_steps: float  # since each shard adds as many to compile
+    most_steps: float  # since each shard adds as many to plan
 
 
 _SHARDINGS = [
     _Sharding(8, 512, 1 << 25, math.inf, 500),
     _Sharding(4, 128, 1 << 23, 1 << 25, 1000),
-    _Sharding(2, 16, 1 << 19, 3 << 21, math.inf),
+    _Sharding(2, 16, 1 << 19, 3 << 21, 20_000),
 ]
 _MOST_SUMS_PER_RESULT = 3  # beyond this, sharing out each kernel is as fast
 
@@ -63,6 +63,8 @@ class Planner:
         """Sharded, if that suits it."""
         if self.uses_blas:
             return program
+        if len(program.steps) > _SHARDINGS[-1].most_steps:
+            return program
         axes = batch_axes(program, program.inputs[state:])
         count = _shard_count(program, axes, least_work)
         sharded = shard(program, axes, count, Lowering()) if count > 1 else None
@@ -78,9 +80,16 @@ class Planner:
         rows = {var for var in rows if var.kind != "take_rows"}  # whose kernel writes whole rows
         narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
         in_vectors = cache(self._in_vectors)
+        # Only views, and the steps that make or read those matrices, are worth trying out.
+        concerned = [
+            step
+            for step in program.steps
+            if is_view(step) or not rows.isdisjoint([step, *step.sources])
+        ]
+        trial = Program([], concerned, [var for var in program.outputs if var in rows])
         ways = dict.fromkeys(map(frozenset, ((), narrow, rows)))
-        choices = [Arrangement(program, by_columns, in_vectors) for by_columns in ways]
-        layouts = min(choices, key=self._cycles)
+        best = min(ways, key=lambda way: self._cycles(Arrangement(trial, way, in_vectors)))
+        layouts = Arrangement(program, best, in_vectors)
         tasks = schedule(layouts, partial(_fuses, layouts=layouts), self._can_stop)
         return Plan(layouts, tasks, state, start)
 
@@ -106,8 +115,8 @@ class Planner:
     def _cycles(self, layouts: Arrangement) -> float:
         """A rough estimate, good only for comparing two arrangements of one program."""
         total, vector_bytes = 0.0, self._target.vector_bytes
-        for step in layouts.program.steps:
-            if is_view(step) or not self._in_vectors(step):
+        for step in layouts.steps:
+            if is_view(step) or (step.kind == "matmul" and not self._in_vectors(step)):
                 continue
             whole = step.args[0] if step.kind in COMBINERS else step
             if (axis := fastest_axis(layouts[whole].strides)) is None:

@@ -64,6 +64,10 @@ class Round:
 def deal(tasks: list[Task], plan: Plan, target: Target, cores: int) -> list[Round]:
     """Each worker keeps the order of `tasks`. A new round begins wherever one must."""
     rounds, writer = [], kernels.Kernels(plan, target)
+    if cores == 1:  # there is nobody to wait for
+        rounds.append(Round())
+        rounds[0].calls[0] = [call for task in tasks for call in writer.pieces(task, 1)[0]]
+        return rounds
     for is_common, stage in groupby(tasks, lambda task: task.shard is None):
         rounds.append(Round())
         for task in stage:

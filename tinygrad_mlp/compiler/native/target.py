@@ -31,8 +31,8 @@ class Target(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        features = self.features.split(",")
-        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+        features = self.features + ","
+        return 64 if "+avx512f," in features else 32 if "+avx," in features else 16
 
     @property
     def registers(self) -> int:
