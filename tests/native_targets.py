@@ -4,7 +4,9 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
+from tinygrad_mlp.compiler import executable
 from tinygrad_mlp.compiler.native.target import Target, host
+from tinygrad_mlp.staging import stage
 
 _X86 = "x86_64-unknown-linux-gnu"
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
@@ -24,3 +26,9 @@ class WideVectors(Target):
 
 
 RUNNABLE.append(WideVectors(host().triple, "generic", host().features))
+
+
+def forget_compiled_programs():
+    """So that the next are planned afresh, for whatever target a test has put in place."""
+    executable._compile.cache_clear()
+    stage._traces.clear()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_targets import RUNNABLE
+from native_targets import RUNNABLE, forget_compiled_programs
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler import executable
@@ -40,9 +40,9 @@ ROWS_TOGETHER = {
 
 @pytest.fixture(autouse=True)
 def nothing_compiled_is_kept():
-    executable._compile.cache_clear()
+    forget_compiled_programs()
     yield
-    executable._compile.cache_clear()
+    forget_compiled_programs()
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_the_workers_of_a_round_can_go_in_any_order(sizes, batch, options, count
             dealt.calls = {order * worker: calls for worker, calls in dealt.calls.items()}
             run(self, dealt, shared=False)
 
-        executable._compile.cache_clear()
+        forget_compiled_programs()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(backend, "host", lambda: RUNNABLE[0]._replace(cores=3))
             patch.setattr(planning, "_shard_count", lambda *_: count)
@@ -139,7 +139,7 @@ def test_sharded_training_is_the_same_on_any_number_of_cores(batch, count, monke
     monkeypatch.setattr(planning, "largest_product", lambda target: 1 << 26)
     for cores in (1, 3, 8):
         monkeypatch.setattr(backend, "host", lambda n=cores: RUNNABLE[0]._replace(cores=n))
-        executable._compile.cache_clear()
+        forget_compiled_programs()
         results.append(trained(sizes, batch, options))
     assert counts == [count] * 3
     np.testing.assert_array_equal(results[1:], results[:1] * 2)

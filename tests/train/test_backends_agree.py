@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.compiler import executable
 from tinygrad_mlp.staging.compiled import Compiled
 from tinygrad_mlp.staging.stage import stage
 from tinygrad_mlp.train.step import Step
@@ -146,18 +145,20 @@ def test_a_network_with_large_products_agrees():
 
 def test_helper_threads_change_no_bit_of_a_run_or_of_its_errors(monkeypatch):
     backend = pytest.importorskip("tinygrad_mlp.compiler.native.backend")
+    from native_targets import forget_compiled_programs
+
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(40_050, 48)), rng.integers(5, size=40_050)
     host, runs = backend.host(), []
     for cores in (1, 3):
         monkeypatch.setattr(backend, "host", lambda cores=cores: host._replace(cores=cores))
-        executable._compile.cache_clear()
+        forget_compiled_programs()
         model = tg.MLP([48, 70, 65, 5], seed=0, dropout=0.1)
         history = tg.fit(model, x, y, epochs=3, batch_size=70, seed=0, backend="native")
         runs.append(np.concatenate([history.loss, *model.state_dict().values()], axis=None))
         with pytest.raises(ValueError, match="Label 5"):
             tg.fit(model, x, [*y[:-1], 5], batch_size=70, shuffle=False, backend="native")
-    executable._compile.cache_clear()
+    forget_compiled_programs()
     np.testing.assert_array_equal(*runs)
 
 
