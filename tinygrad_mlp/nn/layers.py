@@ -60,7 +60,7 @@ class Dense(Module):
             z = add(z, self.bias)
         return z if self.activation is None else self.activation(z)
 
-    def _ends_in_softmax(self) -> bool:
+    def ends_in_softmax(self) -> bool:
         return self.activation is softmax
 
     def describe(self) -> str:
@@ -200,13 +200,13 @@ class Sequential(Module):
         Sequential.__init__(stack, saved.functions("layers"))
         return stack
 
-    def _ends_in_softmax(self) -> bool:
+    def ends_in_softmax(self) -> bool:
         last = self.layers[-1] if self.layers else None
-        return last._ends_in_softmax() if isinstance(last, Module) else last is softmax
+        return last.ends_in_softmax() if isinstance(last, Module) else last is softmax
 
-    def _listed(self) -> dict[str, Module | str]:
+    def summary_parts(self) -> dict[str, Module | str]:
         layers = {f"layers.{k}": function_name(layer) for k, layer in enumerate(self.layers)}
-        return {**layers, **super()._listed()}
+        return {**layers, **super().summary_parts()}
 
 
 @rebuildable

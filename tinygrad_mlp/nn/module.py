@@ -128,7 +128,7 @@ class Module(Stateful):
         """Forget the gradient of every weight."""
         for _, part in search(self):  # quicker than naming them, and this runs at every step
             if isinstance(part, Tensor) and part.is_declared:
-                part.grad = None
+                part.origin.grad = None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze (False) or unfreeze (True) every weight."""
@@ -173,7 +173,7 @@ class Module(Stateful):
 
     def _probabilities(self, outputs: Array) -> Any:
         logits = self._class_logits(outputs)
-        return logits.copy() if self._ends_in_softmax() else softmax(logits)
+        return logits.copy() if self.ends_in_softmax() else softmax(logits)
 
     def _values(self, outputs: Array) -> Any:
         return np.copy(outputs)
@@ -187,7 +187,8 @@ class Module(Stateful):
         self.data_schema.require_classes()
         return outputs
 
-    def _ends_in_softmax(self) -> bool:
+    def ends_in_softmax(self) -> bool:
+        """Whether the outputs are probabilities already."""
         return False
 
     def _predict(self, x: Any, finish: Finish) -> Array:
@@ -206,7 +207,7 @@ class Module(Stateful):
         return type(self).__name__
 
     def __repr__(self) -> str:
-        lines = self._outline(set()).splitlines()
+        lines = _outline(self, set()).splitlines()
         weights = self.parameters()
         if len(lines) > 1:
             frozen = sum(weight.size for weight in weights if not weight.requires_grad)
@@ -214,22 +215,23 @@ class Module(Stateful):
             lines.append(count + (f", {frozen:,} of them frozen" if frozen else ""))
         return "\n".join(lines)
 
-    def _outline(self, shown: set[int]) -> str:
-        if id(self) in shown:
-            return f"{self.describe()}, shared"
-        shown.add(id(self))
-        lines = [self.describe()]
-        for name, part in self._listed().items():
-            text = part._outline(shown) if isinstance(part, Module) else part
-            lines.append(indent(f"{name}: {text}", "  "))
-        return "\n".join(lines)
-
-    def _listed(self) -> dict[str, Module | str]:
+    def summary_parts(self) -> dict[str, Module | str]:
         """What a summary shows directly under this module."""
         inner = search(self, into_modules=False)[1:]
         held = {".".join(map(str, path)): part for path, part in leaves_with_paths(vars(self))}
         held |= {dotted(path): part for path, part in inner}  # `held` has the repeats too
         return {name: part for name, part in held.items() if isinstance(part, Module)}
+
+
+def _outline(module: Module, shown: set[int]) -> str:
+    if id(module) in shown:
+        return f"{module.describe()}, shared"
+    shown.add(id(module))
+    lines = [module.describe()]
+    for name, part in module.summary_parts().items():
+        text = _outline(part, shown) if isinstance(part, Module) else part
+        lines.append(indent(f"{name}: {text}", "  "))
+    return "\n".join(lines)
 
 
 def _is_vacant(part: Any) -> bool:

@@ -7,7 +7,7 @@ whatever saves, restores or rolls back a Buffer does the same for a stream.
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +22,7 @@ from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.ops.logic import assertion
 
 Size: TypeAlias = int | Sequence[int] | None
+_Stream = TypeVar("_Stream", bound="RandomStream")
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples spread out evenly
 _LOW_HALF = 2**32 - 1
@@ -48,11 +49,6 @@ class RandomStream(Module):
         position = self.counter.value
         self.counter.hold(position + steps)
         return position
-
-    def _with_saved_counter(self, saved: SavedConfig) -> Self:
-        del self.counter  # take the file's own, which another layer may share
-        self.counter = saved.tensor("counter", [1], self.counter_dtype, StreamPosition)
-        return self
 
 
 @rebuildable
@@ -131,7 +127,7 @@ class Random(RandomStream):
 
     @classmethod
     def from_config(cls, saved: SavedConfig) -> Self:
-        return cls()._with_saved_counter(saved)
+        return _with_saved_counter(cls(), saved)
 
 
 @rebuildable
@@ -165,7 +161,13 @@ class Dropout(RandomStream):
 
     @classmethod
     def from_config(cls, saved: SavedConfig) -> Self:
-        return cls(saved.number("p"))._with_saved_counter(saved)
+        return _with_saved_counter(cls(saved.number("p")), saved)
+
+
+def _with_saved_counter(stream: _Stream, saved: SavedConfig) -> _Stream:
+    """Take the file's own, which another layer may share. `=` would only copy its value."""
+    vars(stream)["counter"] = saved.tensor("counter", [1], stream.counter_dtype, StreamPosition)
+    return stream
 
 
 def _spread_out(start: Value, shape: tuple[int, ...]) -> Value:

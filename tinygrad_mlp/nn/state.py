@@ -56,7 +56,8 @@ class Stateful(Searchable):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "__init__" in vars(cls):
+        # The built-in layers keep their Tensors in attributes, and compute none while being built.
+        if "__init__" in vars(cls) and not cls.__module__.startswith(f"{__package__}."):
             cls.__init__ = _then_take_notes(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, new: Any) -> None:
