@@ -138,6 +138,11 @@ def test_a_squeezed_output_keeps_its_row(path):
     assert_allclose(run(export(model, path, X[:1]), X[:1])[0], [model(X[:1]).item()], strict=True)
 
 
+def test_an_example_may_have_the_other_byte_order(path):
+    session = export(lambda x: -x, path, X[:3].astype(X.dtype.newbyteorder()))
+    assert_array_equal(run(session, X)[0], -X)
+
+
 def test_the_model_is_left_as_it_was(path):
     model = TwoHeads()
     before = dict(vars(model))
@@ -189,6 +194,7 @@ REFUSED = {
     "faint noise": (lambda x: x + 1e-12 * np.random.rand(), "random numbers"),
     "arrays only": (lambda x: x + (type(x) is np.ndarray), "differently from real ones"),
     "no output": (lambda x: None, "must return Tensors"),
+    "a prediction": (tg.Dense(4, 2).predict_proba, "the model itself"),
     "no model": ("model.safetensors", "needs a tg.Module"),
 }
 

@@ -11,8 +11,8 @@ from dataclasses import asdict
 from os import PathLike
 from typing import Any
 
-from tinygrad_mlp import extras
 from tinygrad_mlp.export.tracing import general_program
+from tinygrad_mlp.extras import require
 from tinygrad_mlp.nn.data import as_numbers
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.schema import Schema
@@ -35,15 +35,25 @@ def export_onnx(
     takes those dtypes and any number of rows; with `fixed_shapes`, only the example's shapes.
     What a file cannot compute raises TraceError, and then nothing has been written.
     """
-    extras.require("onnx", "tg.export_onnx")
+    require("onnx", "tg.export_onnx")
     from tinygrad_mlp.export.graph import serialized
 
     if not callable(model):
-        raise TypeError(f"export_onnx needs a tg.Module, not a {type(model).__name__}.")
+        remedy = " An estimator's network is its model_." if hasattr(model, "fit") else ""
+        raise TypeError(f"export_onnx needs a tg.Module, not a {type(model).__name__}.{remedy}")
+    if getattr(model, "__func__", None) in (
+        Module.predict,
+        Module.predict_proba,
+        Module.predict_raw,
+    ):
+        raise TypeError(
+            "Export the model itself, or for probabilities, tg.Sequential(model, tg.softmax)."
+        )
     entries = checked_metadata(metadata)
     schema = model.data_schema if isinstance(model, Module) else Schema()
     given = example if isinstance(example, tuple) else (schema.match_x(example),)
     arrays = [as_numbers(part, "example") for part in given]
+    arrays = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
     names = _input_names(getattr(model, "forward", model), len(arrays))
     program = general_program(model, dict(zip(names, arrays, strict=True)), fixed_shapes)
     texts = as_texts({**entries, METADATA_KEY: asdict(schema)})
