@@ -76,7 +76,7 @@ def is_vouched_for(thing: Any) -> bool:
 
 
 def is_constant(thing: Any) -> bool:
-    return type(thing) in PLAIN or isinstance(thing, np.generic | np.dtype | pathlib.PurePath)
+    return type(thing) in PLAIN or isinstance(thing, (np.generic, np.dtype, pathlib.PurePath))
 
 
 def is_pure(thing: Any) -> bool:

@@ -89,6 +89,7 @@ class Guard:
         self._users_names: dict[str, Lead] = {}
         self._library_names: set[str] = set(_LIBRARY_CALLS)
         self._strings: set[str] = set()
+        self._inspected: set[type] = set()
         self._reads_by_strings = self._reads_anything = False
         self._assigned: set[str] = set()
         self._setters: dict[Any, Lead] = {}  # the library's, which count only if assigned to
@@ -99,7 +100,6 @@ class Guard:
             self._explore()
         except _RefusedError as refusal:
             self.obstacle = str(refusal)
-        self.watch.begin()
         self.key = tuple(self._tokens)
 
     def reads(self, attribute: str) -> bool:
@@ -260,6 +260,8 @@ class Guard:
     def _visit_class(self, cls: type, lead: Lead, is_called: bool) -> bool:
         """Whether its instances can be inspected."""
         self._tokens.append(cls)
+        if cls in self._inspected and not is_called:
+            return True
         if purity.is_vouched_for(cls):
             lead = lead._replace(is_vouched=True)
         bases = [base for base in cls.__mro__ if base not in purity.INERT_BASES]
@@ -274,13 +276,14 @@ class Guard:
             if id(base) not in self._namespaces:
                 members = {*vars(base)}.difference(getattr(base, "guard_ignores", ()))
                 namespace = _Namespace(base, base, members, lead)
-                namespace.named = {name for name in members if _is_implied(base, name)}
+                namespace.named = {m for m in members if m[-2:] == "__" and _is_implied(base, m)}
                 self._namespaces[id(base)] = namespace
                 if not _is_ours(base):
                     self.watch.names_in(base, lead)
             self._namespaces[id(base)].is_library |= is_library
             if is_called:
                 self._namespaces[id(base)].named.update(_CONSTRUCTORS)
+        self._inspected.add(cls)
         return True
 
     def _visit_instance(self, thing: Any, lead: Lead) -> None:
@@ -302,7 +305,7 @@ class Guard:
             thing.state  # noqa: B018 (an optimizer makes its Tensors on first use)
         if isinstance(thing, dict | list | set | deque | MappingProxyType):
             self.watch.container(thing, lead)
-            if self.watch.size > MOST_ENTRIES:
+            if self.watch.entries > MOST_ENTRIES:
                 self._refuse(lead, "is too long to watch for changes. Make it an array.")
                 return
         if isinstance(thing, int | float | str):
@@ -327,6 +330,8 @@ class Guard:
 
     def _follow_names(self, namespace: _Namespace) -> None:
         left, holder = namespace.unmentioned, namespace.holder
+        if not left:
+            return
         names = left & self._users_names.keys() | left & namespace.named
         if namespace.is_library or "_value_" in left:
             names |= left & self._library_names
@@ -343,7 +348,10 @@ class Guard:
             scope = namespace.scope
             is_slot = not isinstance(scope, type) and name not in scope
             self._tokens.append((self._numbers.get(id(holder), (holder,))[0], name))
-            self._add(self.watch.variable(holder if is_slot else scope, name, lead), lead)
+            if isinstance(holder, type) and name.startswith("_") and _is_ours(holder):
+                self._add(vars(holder)[name], lead)  # nobody's to replace
+            else:
+                self._add(self.watch.variable(holder if is_slot else scope, name, lead), lead)
 
     def _lead_to(self, name: str, namespace: _Namespace) -> Lead:
         lead = self._users_names.get(name)
@@ -377,7 +385,7 @@ def _is_ours(cls: type) -> bool:
 
 
 def _is_implied(cls: type, name: str) -> bool:
-    if not (name.startswith("__") and name.endswith("__")) or name[2:-2] in _NEVER_IMPLIED.split():
+    if not name.startswith("__") or name[2:-2] in _NEVER_IMPLIED.split():
         return False
     member = vars(cls)[name]
     is_method = callable(member) or isinstance(member, property)

@@ -1,25 +1,28 @@
-"""Notice that something has changed. This runs before every compiled call, so its loops are C's."""
+"""Notice that something has changed, and undo it if need be."""
 
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from itertools import chain, repeat
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import chain
 from operator import is_
-from types import MappingProxyType
+from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 
 from tinygrad_mlp.compiler.program import fingerprint
-from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.objects import assign, refill
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.guard.purity import is_constant
 
 ABSENT = object()
 _LARGEST_COPY = 1 << 21  # bytes. A checksum is slower to compare, but takes no memory.
+_LONGEST_SPELLED_OUT = 64  # entries of a container
+_KNOWN_ATTRIBUTES = ("requires_grad", "cell_contents", "__code__", "__class__", "__defaults__")
+
+Refer = Callable[[Any], str]  # gives an object a name in generated code
 
 
 class Lead(NamedTuple):
@@ -37,192 +40,233 @@ class Change(NamedTuple):
     undo: Callable[[], object]
 
 
-class _Variables:
-    """Named places that are all read by `read(holder, name, ABSENT)`."""
+@dataclass(slots=True)
+class _Variable:
+    """An entry of a dict, a member of a class, or an attribute that is stored as it is."""
 
-    def __init__(self, read: Callable[..., Any], write: Callable[[Any, str, Any], object]) -> None:
-        self.read, self.write = read, write
-        self.holders: list[Any] = []
-        self.names: list[str] = []
+    holder: Any
+    name: str
+    lead: Lead
+    is_entry: bool  # of a dict, or of a class's
+    value: Any = None
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.read, self.holders, self.names, repeat(ABSENT))
+    def read(self) -> Any:
+        if self.is_entry:
+            scope = _scope(self.holder)
+            return scope[self.name] if self.name in scope else ABSENT  # noqa: SIM401 (`get` may be data)
+        with suppress(AttributeError, ValueError):  # an empty slot or cell
+            return object.__getattribute__(self.holder, self.name)
+        return ABSENT
+
+    def test(self, refer: Refer) -> str:
+        if self.is_entry:
+            name, scope = refer(self.name), refer(_scope(self.holder))
+            if self.value is ABSENT:
+                return f"{name} not in {scope}"
+            return f"{scope}[{name}] is {refer(self.value)}"
+        if self.name in _KNOWN_ATTRIBUTES:
+            return f"{refer(self.holder)}.{self.name} is {refer(self.value)}"
+        arguments = ", ".join(map(refer, (self.holder, self.name, ABSENT)))
+        return f"getattr({arguments}) is {refer(self.value)}"
+
+    def changes(self) -> Iterator[Change]:
+        if _is_equal(self.value, new := self.read()):
+            self.value = new
+        else:
+            undo = partial(_write, self.holder, self.name, self.value)
+            yield Change(self.lead, self.value, new, undo)
+
+
+@dataclass(slots=True)
+class _Names:
+    """The names in a `__dict__` or a class. A new one might hide an inherited one."""
+
+    holder: Any
+    lead: Lead
+    names: list[str]
+
+    def test(self, refer: Refer) -> str:
+        return f"[*{refer(_scope(self.holder))}] == {refer(self.names)}"
+
+    def changes(self) -> Iterator[Change]:
+        scope = dict(_scope(self.holder))
+        for name in (added := scope.keys() - self.names):
+            undo = partial(_write, self.holder, name, ABSENT)
+            yield Change(self.lead._replace(name=name), ABSENT, scope[name], undo)
+        self.names = self.names if added else [*scope]
+
+
+@dataclass(slots=True)
+class _Container:
+    container: Any
+    lead: Lead
+    contents: list[Any]  # a dict's keys, and then its values
+
+    def test(self, refer: Refer) -> str:
+        held, name = self.container, refer(self.container)
+        keys = self.contents[: len(self.contents) // 2]
+        if len(self.contents) <= _LONGEST_SPELLED_OUT and type(held) is list:
+            entries = (f"{name}[{k}] is {refer(x)}" for k, x in enumerate(self.contents))
+            return " and ".join([f"len({name}) == {len(self.contents)}", *entries])
+        if type(held) is dict and all(type(key) is str for key in keys):
+            values = f"all(map(is_, {name}.values(), {refer(self.contents[len(keys) :])}))"
+            return f"[*{name}] == {refer(keys)} and {values}"
+        return f"{refer(_is_identical)}({name}, {refer(self.contents)})"
+
+    def changes(self) -> Iterator[Change]:
+        old, new = self.contents, _contents(self.container)
+        if len(new) == len(old) and all(map(_is_equal, old, new)):
+            self.contents = new
+            return
+        pair = next(((a, b) for a, b in zip(old, new, strict=False) if a is not b), (old, new))
+        entries: Iterable[tuple[Any, Any]] = enumerate(old)
+        if isinstance(self.container, dict):
+            entries = zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True)
+        yield Change(self.lead, pair[0], pair[1], partial(refill, self.container, [*entries]))
+
+
+@dataclass(slots=True)
+class _Array:
+    """An ndarray or a pandas table."""
+
+    table: Any
+    lead: Lead
+    layout: tuple[Any, ...]
+    saved: bytearray | int  # its bytes, or their checksum
+
+    def is_same(self) -> bool:
+        layout, content = _layout_and_content(self.table)
+        now = crc32(content) if type(self.saved) is int else content
+        return layout == self.layout and self.saved == now
+
+    def test(self, refer: Refer) -> str:
+        return f"{refer(self.is_same)}()"
+
+    def changes(self) -> Iterator[Change]:
+        if not self.is_same():
+            yield Change(self.lead, self.table, self.table, self._overwrite)
+
+    def _overwrite(self) -> None:
+        if isinstance(self.saved, bytearray) and isinstance(array := self.table, np.ndarray):
+            in_order = array.T if array.flags.f_contiguous else array
+            in_order[...] = np.frombuffer(self.saved, array.dtype).reshape(in_order.shape)
 
 
 class Watch:
     """Variables and containers are compared by identity, and arrays by their bytes."""
 
     def __init__(self) -> None:
-        self.size = 0  # in the entries of containers
-        self.bytes = self.bytes_to_checksum = 0
-        self._variables: list[tuple[_Variables, Any, str, Any, Lead]] = []
-        self._containers: list[tuple[Any, list[Any], Lead]] = []
-        self._scopes: list[tuple[Any, list[str], Lead]] = []
-        self._arrays: list[tuple[Any, tuple[Any, ...], Any, Lead]] = []
-        self._in_dicts = _Variables(dict.get, _set_entry)
-        self._in_classes = _Variables(MappingProxyType.get, self._set_in_class)
-        self._in_objects = _Variables(getattr, _set_attribute)
-        self._class_of: dict[int, type] = {}
-        self._live: list[Iterable[Any]] = []
-        self._expected: list[Any] = []
+        self.entries = self.bytes = self.bytes_to_checksum = 0
+        self._watched: list[_Variable | _Names | _Container | _Array] = []
+        self._is_same: Callable[[], bool] | None = None
 
     def variable(self, holder: Any, name: str, lead: Lead) -> Any:
-        """Watch an entry of a dict, or an attribute that is stored as it is, and return it."""
-        group = self._in_dicts if type(holder) is dict else self._in_objects
-        if isinstance(holder, type):
-            group, holder = self._in_classes, self._scope_of(holder)
-        value = group.read(holder, name, ABSENT)
-        self._variables.append((group, holder, name, value, lead))
-        return value
+        """Watch `holder[name]` in a dict, or else `holder.name`, and return it."""
+        is_entry = isinstance(holder, dict | type) and name not in ("__class__", "__dict__")
+        self._watched.append(variable := _Variable(holder, name, lead, is_entry))
+        variable.value = variable.read()
+        return variable.value
 
     def names_in(self, holder: dict[str, Any] | type, lead: Lead) -> None:
-        """Watch a `__dict__` or a class for a new attribute, which might hide an inherited one."""
-        scope = self._scope_of(holder) if isinstance(holder, type) else holder
-        self._scopes.append((scope, list(scope), lead))
-
-    def _scope_of(self, cls: type) -> Any:
-        self._class_of[id(scope := vars(cls))] = cls
-        return scope
-
-    def _set_in_class(self, scope: Any, name: str, value: Any) -> None:
-        _set_attribute(self._class_of[id(scope)], name, value)
+        self._watched.append(_Names(holder, lead, [*_scope(holder)]))
 
     def container(self, container: Any, lead: Lead) -> None:
-        contents = [*chain(*_views(container))]
-        self._containers.append((container, contents, lead))
-        self.size += len(contents)
+        self._watched.append(_Container(container, lead, contents := _contents(container)))
+        self.entries += len(contents)
 
     def array(self, table: Any, lead: Lead) -> Hashable:
-        """Watch an ndarray or a pandas table. Return what is equal only for an equal array."""
+        """Watch an array, and return what is equal only for an equal one."""
         layout, content = _layout_and_content(table)
         is_small = len(content) <= _LARGEST_COPY
-        self._arrays.append(
-            (table, layout, bytearray(content) if is_small else crc32(content), lead)
-        )
+        saved = bytearray(content) if is_small else crc32(content)
+        self._watched.append(_Array(table, lead, layout, saved))
         self.bytes += len(content)
         self.bytes_to_checksum += 0 if is_small else len(content)
         return (layout, bytes(content)) if is_small and type(table) is np.ndarray else object()
+
+    def has_changed(self) -> bool:
+        """This comes before every compiled call, so it is one generated expression."""
+        try:
+            if (self._is_same or self._generated())():
+                return False
+        except (LookupError, AttributeError, ValueError, RuntimeError):  # something has gone
+            pass
+        return bool(self.changes())
+
+    def changes(self, forget_vouched: bool = False) -> list[Change]:
+        """All that differs. A number that has given way to an equal one does not."""
+        found = [change for watched in self._watched for change in watched.changes()]
+        self._is_same = None
+        if forget_vouched:
+            leads = {change.lead for change in found if change.lead.is_vouched}
+            self._watched = [watched for watched in self._watched if watched.lead not in leads]
+            return [change for change in found if not change.lead.is_vouched]
+        return found
 
     @contextmanager
     def undoable(self) -> Iterator[None]:
         """A block that cannot write to the arrays of which there is no copy to go back to."""
         with ExitStack() as stack:
-            for table, _, saved, _ in self._arrays:
-                if type(saved) is int and isinstance(table, np.ndarray) and table.flags.writeable:
-                    stack.callback(table.setflags, write=True)
-                    table.setflags(write=False)
+            for watched in self._watched:
+                is_large = isinstance(watched, _Array) and type(watched.saved) is int
+                array = getattr(watched, "table", None)
+                if is_large and isinstance(array, np.ndarray) and array.flags.writeable:
+                    stack.callback(array.setflags, write=True)
+                    array.setflags(write=False)
             yield
 
-    def begin(self) -> None:
-        """Lay all that is watched end to end, to be compared in one pass."""
-        groups: dict[_Variables, list[Any]] = {}
-        for group, holder, name, value, _ in self._variables:
-            if group not in groups:
-                groups[group], group.holders, group.names = [], [], []
-            group.holders.append(holder)
-            group.names.append(name)
-            groups[group].append(value)
-        end = [ABSENT]  # after each container, so that a change of length shows
-        self._live, self._expected = [*groups], [*chain(*groups.values())]
-        for container, contents, _ in self._containers:
-            self._live += [*_views(container), end]
-            self._expected += contents + end
-        for scope, names, _ in self._scopes:
-            self._live += [scope, end]
-            self._expected += names + end
+    def _generated(self) -> Callable[[], bool]:
+        """Objects and names reach the code by number, so no text of the user's becomes code."""
+        namespace: dict[str, Any] = {"is_": is_}
 
-    def has_changed(self) -> bool:
-        try:
-            is_same = all(map(is_, chain.from_iterable(self._live), self._expected))
-        except (ValueError, RuntimeError):  # a closure's variable is gone, or a thread is busy
-            return True
-        if is_same:
-            return bool(self._arrays) and any(True for _ in self._changed_arrays())
-        return bool(self.changes())
+        def refer(thing: Any) -> str:
+            namespace[name := f"v{len(namespace)}"] = thing
+            return name
 
-    def changes(self, forget_vouched: bool = False) -> list[Change]:
-        """All that differs. A number that has given way to an equal one does not."""
-        found = [*self._changed_variables(), *self._changed_containers(), *self._changed_arrays()]
-        if forget_vouched:
-            leads = {change.lead for change in found if change.lead.is_vouched}
-            for watched in (self._variables, self._containers, self._scopes, self._arrays):
-                watched[:] = [entry for entry in watched if entry[-1] not in leads]  # type: ignore
-            found = [change for change in found if not change.lead.is_vouched]
-        self.begin()
-        return found
-
-    def _changed_variables(self) -> Iterator[Change]:
-        for k, (group, holder, name, old, lead) in enumerate(self._variables):
-            if _is_equal(old, new := group.read(holder, name, ABSENT)):
-                self._variables[k] = group, holder, name, new, lead
-            else:
-                yield Change(lead, old, new, partial(group.write, holder, name, old))
-        for scope, names, lead in self._scopes:
-            for name in scope.keys() - names:
-                write = _set_entry if isinstance(scope, dict) else self._set_in_class
-                undo = partial(write, scope, name, ABSENT)
-                yield Change(lead._replace(name=name), ABSENT, scope[name], undo)
-
-    def _changed_containers(self) -> Iterator[Change]:
-        for container, old, lead in self._containers:
-            new = [*chain(*_views(container))]
-            if len(new) == len(old) and all(map(_is_equal, old, new)):
-                old[:] = new
-                continue
-            pair = next(((a, b) for a, b in zip(old, new, strict=False) if a is not b), (old, new))
-            half = len(old) // 2
-            is_dict = isinstance(container, dict | MappingProxyType)
-            entries = zip(old[:half], old[half:], strict=True) if is_dict else enumerate(old)
-            yield Change(lead, pair[0], pair[1], partial(refill, container, [*entries]))
-
-    def _changed_arrays(self) -> Iterator[Change]:
-        for array, layout, saved, lead in self._arrays:
-            now, content = _layout_and_content(array)
-            if now != layout or saved != (crc32(content) if type(saved) is int else content):
-                yield Change(lead, array, array, partial(_overwrite, array, saved))
+        tests = " and ".join([watched.test(refer) for watched in self._watched])
+        self._is_same = is_same = eval(_compiled(f"lambda: {tests or True}"), namespace)
+        return is_same  # type: ignore[no-any-return]
 
 
-def _views(container: Any) -> list[Iterable[Any]]:
-    """What a container holds, as it will be at any later time. No subclass's code runs."""
-    if isinstance(container, dict):
-        return [dict.keys(container), dict.values(container)]
-    if isinstance(container, MappingProxyType):
-        return [container.keys(), container.values()]
-    assert isinstance(container, list | set | deque)
-    return [container]
+@lru_cache(64)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<guard>", "eval")
+
+
+def _scope(holder: Any) -> Any:
+    return vars(holder) if isinstance(holder, type) else holder
+
+
+def _write(holder: Any, name: str, value: Any) -> None:
+    if value is ABSENT:
+        with suppress(AttributeError, KeyError):
+            (dict.pop if isinstance(holder, dict) else delattr)(holder, name)
+    elif isinstance(holder, dict):
+        holder[name] = value
+    else:
+        assign(holder, name, value)
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict | MappingProxyType):
+        return [*chain(container.keys(), container.values())]
+    return [*container]
+
+
+def _is_identical(container: Any, old: list[Any]) -> bool:
+    return len(new := _contents(container)) == len(old) and all(map(is_, new, old))
 
 
 def _is_equal(old: Any, new: Any) -> bool:
-    if type(old) is type(new) is tuple:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is tuple:
         return len(old) == len(new) and all(map(_is_equal, old, new))
-    is_comparable = is_constant(old) and type(old) is type(new)
-    return old is new or (is_comparable and fingerprint(old) == fingerprint(new))
+    return is_constant(old) and fingerprint(old) == fingerprint(new)
 
 
 def _layout_and_content(table: Any) -> tuple[tuple[Any, ...], memoryview]:
-    array: Array = np.asarray(table)
+    array = np.asarray(table)
     labels = [] if isinstance(table, np.ndarray) else [*map(id, getattr(table, "axes", ()))]
     content = np.ascontiguousarray(array.T if array.flags.f_contiguous else array)
     return (array.shape, array.dtype, array.strides, *labels), content.ravel().view(np.uint8).data
-
-
-def _overwrite(array: Any, saved: Any) -> None:
-    if type(saved) is int or not isinstance(array, np.ndarray):
-        return
-    in_order = array.T if array.flags.f_contiguous else array
-    in_order[...] = np.frombuffer(saved, array.dtype).reshape(in_order.shape)
-
-
-def _set_entry(scope: dict[str, Any], name: str, value: Any) -> None:
-    if value is ABSENT:
-        scope.pop(name, None)
-    else:
-        scope[name] = value
-
-
-def _set_attribute(holder: Any, name: str, value: Any) -> None:
-    if value is ABSENT:
-        with suppress(AttributeError):
-            delattr(holder, name)
-    else:
-        assign(holder, name, value)
