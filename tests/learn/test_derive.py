@@ -542,3 +542,28 @@ def test_an_example_of_zeros_or_ones_does_not_hide_a_wrong_trace():
     for fn, example in [(typed, 1.0), (doubled, np.zeros((4, 2)))]:
         with pytest.raises(DeriveError, match="does not reproduce"):
             tg.derive(fn, weights(), example)
+
+
+def test_a_value_that_cannot_be_watched_is_checked_at_each_call(tmp_path):
+    def scaled(w):
+        return w.sum() * float(path.read_text())
+
+    (path := tmp_path / "scale").write_text("2")
+    backprop = tg.derive(scaled, np.ones(2))
+    assert backprop(np.ones(2))[1].tolist() == [2, 2]
+    path.write_text("3")
+    with pytest.raises(ValueError, match="has changed since"):
+        backprop(np.ones(2))
+
+
+def test_a_threshold_that_moves_has_the_sizes_checked_again():
+    limits = [1000]
+
+    def capped(w, x):
+        return np.sum(x @ w) / min(len(x), limits[0])
+
+    backprop = tg.derive(capped, np.ones(2), np.ones((4, 2)))
+    assert backprop(np.ones(2), np.ones((50, 2)))[0] == 2
+    limits[0] = 25
+    with pytest.raises(ValueError, match="other batch sizes"):
+        backprop(np.ones(2), np.ones((50, 2)))

@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import os
+import pathlib
 import random
 import time
 import types
@@ -65,7 +66,7 @@ HOLDERS |= {
     "function": lambda: attribute_of(lambda: None),
     "dict with attributes": lambda: attribute_of(Attributes()),
     "layer": lambda: attribute_of(tg.Dense(1, 1)),
-    "dict": lambda: entry_of({}, "scale"),
+    "dict": lambda: entry_of({"folder": pathlib.Path("runs")}, "scale"),
     "defaultdict": lambda: entry_of(collections.defaultdict(float), 3),
     "user dict": lambda: entry_of(collections.UserDict(), "scale"),
     "list": lambda: entry_of([0, 0], 1),
@@ -227,6 +228,7 @@ def test_any_holder_in_any_loss_follows_any_changes(name, as_loss, values):
 
 
 GENERATOR, COUNTER, LOG = np.random.default_rng(0), itertools.count(1), logging.getLogger("net")
+HERE = pathlib.Path()
 
 
 def importing():
@@ -243,6 +245,7 @@ UNKNOWN = {
     "time.time": lambda: time.time() * 0 + 1,
     "os.getpid": lambda: os.getpid(),
     "open": lambda: open is None or 1.0,
+    "Path.exists": lambda: HERE.exists(),
     "import": importing,
     "functools.cache": lambda: functools.cache(float)(),
     "tg.datasets.moons": lambda: tg.datasets.moons()[0][0, 0],

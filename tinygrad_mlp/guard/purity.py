@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import os
-import pathlib
+import sys
 import types
 import typing
 import warnings
@@ -45,6 +45,7 @@ _IMPURE_IN_NUMPY = """load loadtxt genfromtxt fromfile fromregex memmap save sav
     savez_compressed seterr geterr seterrcall geterrcall setbufsize set_printoptions datetime64"""
 _PURE_FOLDERS = tuple(LIBRARY + name + os.sep for name in ("engine", "ops", "nn", "staging"))
 _PURE_PACKAGES = ("numpy.fft", "numpy.polynomial", "scipy.special", "scipy.linalg", "scipy.sparse")
+_PLUMBING = ("collections", "_collections_abc", "contextlib", "dataclasses", "enum", "functools")
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 _vouched_for: dict[int, Any] = {}
@@ -76,7 +77,7 @@ def is_vouched_for(thing: Any) -> bool:
 
 
 def is_constant(thing: Any) -> bool:
-    return type(thing) in PLAIN or isinstance(thing, (np.generic, np.dtype, pathlib.PurePath))
+    return type(thing) in PLAIN or isinstance(thing, (np.generic, np.dtype))
 
 
 def is_pure(thing: Any) -> bool:
@@ -99,6 +100,12 @@ def is_pure_in_library(function: types.FunctionType) -> bool:
     """`fit` and `save` are not. A private function is a part of whatever holds it."""
     code = function.__code__
     return code.co_filename.startswith(_PURE_FOLDERS) or code.co_name.startswith(("_", "<"))
+
+
+def may_be_inspected(function: types.FunctionType) -> bool:
+    """Most of Python's own library soon reaches the world outside, so we do not go in."""
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return package not in sys.stdlib_module_names or package in _PLUMBING
 
 
 def has_effects(thing: Any) -> bool:

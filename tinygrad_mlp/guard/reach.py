@@ -3,15 +3,11 @@
 import builtins
 from collections import deque
 from dataclasses import dataclass, field
-from functools import cached_property, partial
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
-    GetSetDescriptorType,
     MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
     ModuleType,
 )
 from typing import Any
@@ -22,31 +18,12 @@ from tinygrad_mlp.compiler.program import fingerprint
 from tinygrad_mlp.engine.core import Op, Tensor
 from tinygrad_mlp.engine.objects import entries
 from tinygrad_mlp.engine.sites import Site, is_library_file, is_users_file
-from tinygrad_mlp.guard import purity
+from tinygrad_mlp.guard import classes, purity
 from tinygrad_mlp.guard.mentions import Chain, all_names, mentions
 from tinygrad_mlp.guard.watch import ABSENT, Lead, Watch
 
-_LIBRARY = __name__.partition(".")[0]
 MOST_ENTRIES, MOST_BYTES = 200_000, 1 << 28  # to compare before each call
 
-# What holds a function or an object, under which attributes.
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    property: ("fget", "fset"),
-    cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
-_STORAGE = (
-    MemberDescriptorType,
-    GetSetDescriptorType,
-    type(Site.file),
-)  # the last: a tuple's field
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
-# Any other special method, such as `__call__` or `__getitem__`, runs without being named.
-_NEVER_IMPLIED = """init new post_init del repr str dir copy deepcopy replace reduce reduce_ex
-    getstate setstate getnewargs init_subclass set_name class_getitem subclasshook"""
 _LIBRARY_CALLS = ("forward", "rules", "_value_")  # from code that we do not read
 _LISTS_STATE = {"search", "named_state"}  # what a Module's `parameters()` and its like come to
 
@@ -73,6 +50,9 @@ class Guard:
     `tensors` are the Tensors among that. `obstacle` says what could not be inspected, if anything,
     and `effect` what would print or log. `key` is equal for two Guards only if the code does the
     same under both, each to its own Tensors.
+
+    The library's own classes can steer it: `guard_reads` lists the only attributes that matter, and
+    `guard_ignores` some that do not.
     """
 
     def __init__(self, *roots: Any, is_vouched: bool = False) -> None:
@@ -81,6 +61,7 @@ class Guard:
         self.effect: str | None = None
         self.watch = Watch()
         self.changed = self.watch.has_changed
+        self._tensor_leads: list[Lead] = []
         self._tokens: list[Any] = []
         self._numbers: dict[int, tuple[int, Any]] = {}
         # What is not vouched for goes first, so that a thing reached both ways is judged strictly.
@@ -101,6 +82,11 @@ class Guard:
         except _RefusedError as refusal:
             self.obstacle = str(refusal)
         self.key = tuple(self._tokens)
+
+    def watch_values(self) -> None:
+        """Watch what the Tensors hold too, for code that has made constants of them."""
+        for tensor, lead in zip(self.tensors, self._tensor_leads, strict=True):
+            self.watch.array(np.asarray(self.watch.variable(tensor, "value", lead)), lead)
 
     def reads(self, attribute: str) -> bool:
         return attribute in self._library_names or attribute in self._users_names
@@ -134,7 +120,7 @@ class Guard:
         self._numbers[id(thing)] = len(self._numbers), thing
         if isinstance(thing, Tensor):
             self._visit_tensor(thing, lead)
-        elif (isinstance(thing, Op) and thing.is_built_in) or isinstance(thing, _STORAGE):
+        elif (isinstance(thing, Op) and thing.is_built_in) or isinstance(thing, classes.STORAGE):
             self._tokens.append(thing)
         elif kind in (BuiltinFunctionType, type) and thing in purity.REFLECTIVE:
             self._tokens.append(thing)
@@ -165,6 +151,7 @@ class Guard:
         if not isinstance(tensor.value, np.ndarray | np.generic):  # left over from a trace
             return
         self.tensors.append(tensor)
+        self._tensor_leads.append(lead)
         needs_grad = self.watch.variable(tensor.origin, "requires_grad", lead)
         self._tokens.append((tensor.shape, tensor.dtype, needs_grad, type(tensor.origin)))
         self._tokens.append(type(tensor))
@@ -189,11 +176,15 @@ class Guard:
             if "." not in code.co_qualname and not purity.is_pure_in_library(function):
                 self._refuse(lead, "cannot be a part of a compiled program.")
             self._library_names |= all_names(code)
-            for cell in cells.values():
-                self._add(cell.cell_contents, lead)
+            for name, cell in cells.items():
+                part = cell.cell_contents
+                self._add(part, lead._replace(name=_name(part)))
             return
-        is_users = is_users_file(code.co_filename) and not _is_generated(function)
-        if _is_generated(function) and code.co_name != "__init__":  # it names every field
+        is_users = is_users_file(code.co_filename) and not classes.is_generated(function)
+        if not is_users and not purity.may_be_inspected(function):
+            self._refuse(lead, "is beyond what can be inspected.")
+            return
+        if classes.is_generated(function) and code.co_name != "__init__":  # it names every field
             lead = lead._replace(is_vouched=True)
 
         def lead_at(name: str, line: int) -> Lead:
@@ -238,7 +229,7 @@ class Guard:
             module, name = thing, rest.popleft()
             is_vouched = lead.is_vouched or purity.is_vouched_for(module)
             lead = Lead(f"{lead.name}.{name}", lead.site, is_vouched)
-            if module.__name__.startswith(("numpy", "scipy", _LIBRARY)):
+            if module.__name__.startswith(("numpy", "scipy", classes.LIBRARY)):
                 thing = getattr(module, name, ABSENT)  # these load some of their parts on first use
                 if name not in vars(module):
                     continue
@@ -266,41 +257,49 @@ class Guard:
             lead = lead._replace(is_vouched=True)
         bases = [base for base in cls.__mro__ if base not in purity.INERT_BASES]
         if issubclass(cls, BaseException) or issubclass(cls, Tensor):
-            bases = [base for base in bases if base.__module__ != "builtins" and not _is_ours(base)]
+            bases = [
+                base
+                for base in bases
+                if base.__module__ != "builtins" and not classes.is_ours(base)
+            ]
         if not all(map(purity.is_written_in_python, bases)):
             remedy = " Draw from a tg.Random." if "random" in cls.__module__ else ""
             self._refuse(lead, f"is a {cls.__name__}, which cannot be inspected.{remedy}")
             return False
-        is_library = any(map(_is_ours, bases))
+        is_library = any(map(classes.is_ours, bases))
         for base in bases:
             if id(base) not in self._namespaces:
                 members = {*vars(base)}.difference(getattr(base, "guard_ignores", ()))
                 namespace = _Namespace(base, base, members, lead)
-                namespace.named = {m for m in members if m[-2:] == "__" and _is_implied(base, m)}
+                namespace.named = {
+                    m for m in members if m[-2:] == "__" and classes.is_implied(base, m)
+                }
                 self._namespaces[id(base)] = namespace
-                if not _is_ours(base):
+                if not classes.is_ours(base):
                     self.watch.names_in(base, lead)
             self._namespaces[id(base)].is_library |= is_library
             if is_called:
-                self._namespaces[id(base)].named.update(_CONSTRUCTORS)
+                self._namespaces[id(base)].named.update(classes.CONSTRUCTORS)
         self._inspected.add(cls)
         return True
 
     def _visit_instance(self, thing: Any, lead: Lead) -> None:
         kind = type(thing)
-        held = next((names for cls, names in _WRAPPERS.items() if isinstance(thing, cls)), ())
+        held = next(
+            (names for cls, names in classes.WRAPPERS.items() if isinstance(thing, cls)), ()
+        )
         held = getattr(kind, "guard_reads", held)
-        if kind is property and getattr(thing.fset, "__module__", "").startswith(_LIBRARY):
+        if kind is property and getattr(thing.fset, "__module__", "").startswith(classes.LIBRARY):
             held, self._setters[thing.fset] = ("fget",), lead
         for name in held:
             self._add(getattr(thing, name), lead)
-        if kind in _WRAPPERS or hasattr(kind, "guard_reads"):
+        if kind in classes.WRAPPERS or hasattr(kind, "guard_reads"):
             self._tokens.append(kind)
             return
         is_table = kind.__module__.startswith("scipy.sparse")
         if not is_table and not self._visit_class(kind, lead, is_called=False):
             return
-        is_library = any(map(_is_ours, kind.__mro__))
+        is_library = any(map(classes.is_ours, kind.__mro__))
         if is_library and hasattr(kind, "initial_state"):
             thing.state  # noqa: B018 (an optimizer makes its Tensors on first use)
         if isinstance(thing, dict | list | set | deque | MappingProxyType):
@@ -315,17 +314,19 @@ class Guard:
         for key, part in parts:
             if isinstance(thing, dict | MappingProxyType):
                 self._add(key, lead)
-            self._add(part, lead)
+            self._add(part, lead if type(part) in purity.PLAIN else lead.inside(key))
         if hasattr(kind, "default_factory"):
             self._add(thing.default_factory, lead)
         if kind.__dictoffset__ or kind not in purity.INERT_BASES:
             scope = object.__getattribute__(thing, "__dict__") if kind.__dictoffset__ else {}
-            names = {*scope, *_slots(kind)}.difference(getattr(kind, "guard_ignores", ()))
+            names = {*scope, *classes.slots(kind)}.difference(getattr(kind, "guard_ignores", ()))
             namespace = _Namespace(thing, scope, names, lead, is_library)
             namespace.named = set(names) if is_table else set()
             self._namespaces[id(thing)] = namespace
             self.watch.names_in(scope, lead)
-            for name in () if _is_ours(kind) else ("__class__", "__dict__")[: 1 + bool(scope)]:
+            for name in (
+                () if classes.is_ours(kind) else ("__class__", "__dict__")[: 1 + bool(scope)]
+            ):
                 self.watch.variable(thing, name, lead)
 
     def _follow_names(self, namespace: _Namespace) -> None:
@@ -340,7 +341,7 @@ class Guard:
         if self._reads_by_strings:
             names |= left & self._strings
         kind = holder if isinstance(holder, type) else type(holder)
-        if self._reads_anything and kind is not ModuleType and not _is_ours(kind):
+        if self._reads_anything and kind is not ModuleType and not classes.is_ours(kind):
             names |= {name for name in left if not name.startswith(("__", "_abc_"))}
         left -= names
         for name in sorted(names):
@@ -348,17 +349,20 @@ class Guard:
             scope = namespace.scope
             is_slot = not isinstance(scope, type) and name not in scope
             self._tokens.append((self._numbers.get(id(holder), (holder,))[0], name))
-            if isinstance(holder, type) and name.startswith("_") and _is_ours(holder):
+            if isinstance(holder, type) and name.startswith("_") and classes.is_ours(holder):
                 self._add(vars(holder)[name], lead)  # nobody's to replace
             else:
                 self._add(self.watch.variable(holder if is_slot else scope, name, lead), lead)
 
     def _lead_to(self, name: str, namespace: _Namespace) -> Lead:
-        lead = self._users_names.get(name)
-        is_ours = namespace.is_library and name in self._library_names
-        if lead is None or (lead.is_vouched and (is_ours or name in namespace.named)):
-            return Lead(name, *namespace.lead[1:])
-        return lead._replace(is_vouched=lead.is_vouched or namespace.lead.is_vouched)
+        """The blame goes to the line that mentions `name`, or else to the one that led here."""
+        holder, lead = namespace.holder, self._users_names.get(name, namespace.lead)
+        is_needed_anyway = name in namespace.named or (
+            namespace.is_library and name in self._library_names
+        )
+        is_vouched = namespace.lead.is_vouched or (lead.is_vouched and not is_needed_anyway)
+        path = holder.__name__ if isinstance(holder, type) else namespace.lead.name
+        return Lead(f"{path}.{name}".lstrip("."), lead.site, is_vouched)
 
     def _refuse(self, lead: Lead, why: str) -> None:
         if not lead.is_vouched:
@@ -372,26 +376,6 @@ def _at(lead: Lead, why: str) -> str:
 
 
 def _name(thing: Any) -> str:
+    if classes.is_ours(type(thing)):
+        return ""
     return (thing if type(thing) in (FunctionType, BuiltinFunctionType) else type(thing)).__name__
-
-
-def _slots(cls: type) -> set[str]:
-    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
-    return {name for items in members for name, m in items if type(m) is MemberDescriptorType}
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == _LIBRARY
-
-
-def _is_implied(cls: type, name: str) -> bool:
-    if not name.startswith("__") or name[2:-2] in _NEVER_IMPLIED.split():
-        return False
-    member = vars(cls)[name]
-    is_method = callable(member) or isinstance(member, property)
-    return is_method and not (_is_ours(cls) and _is_generated(member))
-
-
-def _is_generated(member: Any) -> bool:
-    """Whether `member` is a comparison or the like that `dataclass` wrote."""
-    return type(member) is FunctionType and member.__code__.co_qualname.startswith("__create_fn__")

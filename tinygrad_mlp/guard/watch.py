@@ -1,6 +1,6 @@
 """Notice that something has changed, and undo it if need be."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -31,6 +31,9 @@ class Lead(NamedTuple):
     name: str
     site: Site
     is_vouched: bool = False
+
+    def inside(self, key: Any) -> "Lead":
+        return self._replace(name=f"{self.name}[{key!r}]") if type(key) in (int, str) else self
 
 
 class Change(NamedTuple):
@@ -92,7 +95,9 @@ class _Names:
         scope = dict(_scope(self.holder))
         for name in (added := scope.keys() - self.names):
             undo = partial(_write, self.holder, name, ABSENT)
-            yield Change(self.lead._replace(name=name), ABSENT, scope[name], undo)
+            yield Change(
+                self.lead._replace(name=f"{self.lead.name}.{name}"), ABSENT, scope[name], undo
+            )
         self.names = self.names if added else [*scope]
 
 
@@ -118,11 +123,15 @@ class _Container:
         if len(new) == len(old) and all(map(_is_equal, old, new)):
             self.contents = new
             return
-        pair = next(((a, b) for a, b in zip(old, new, strict=False) if a is not b), (old, new))
-        entries: Iterable[tuple[Any, Any]] = enumerate(old)
-        if isinstance(self.container, dict):
-            entries = zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True)
-        yield Change(self.lead, pair[0], pair[1], partial(refill, self.container, [*entries]))
+        half = len(old) // 2 if isinstance(self.container, dict) else 0
+        saved = [*zip(old[:half], old[half:], strict=True)] if half else [*enumerate(old)]
+        undo = partial(refill, self.container, saved)
+        if len(new) == len(old):
+            for (key, value), now in zip(saved, new[half:], strict=True):
+                if not _is_equal(value, now):
+                    yield Change(self.lead.inside(key), value, now, undo)
+                    return
+        yield Change(self.lead, old, new, undo)
 
 
 @dataclass(slots=True)

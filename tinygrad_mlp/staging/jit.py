@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.mode import in_step, interpreter, predicting, recording, transform
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
-from tinygrad_mlp.guard.purity import is_constant
+from tinygrad_mlp.guard.purity import PLAIN
 from tinygrad_mlp.staging import costs
 from tinygrad_mlp.staging.compiled import CHECK_FAILED, Compiled
 from tinygrad_mlp.staging.stage import Staged, array, is_array, stage
@@ -129,6 +129,9 @@ class Jitted:
             elif kind in self._numbers:
                 given.append(leaf)
                 key.append(kind)
+            elif _is_known_by_identity(kind):
+                given.append(leaf)
+                key.append(id(leaf))
             elif isinstance(leaf, (list, tuple, dict)):
                 key += (kind, tuple(leaf) if isinstance(leaf, dict) else len(leaf))
                 if not self._describe(
@@ -142,7 +145,7 @@ class Jitted:
                 key += (kind, leaf.shape, leaf.dtype)
             else:
                 given += [] if leaf is None else [leaf]
-                key += (kind, repr(leaf) if is_constant(leaf) else id(leaf))
+                key += (kind, repr(leaf) if kind in PLAIN else id(leaf))
         return True
 
     def _add(self, signature: Hashable) -> _Variant:
@@ -218,6 +221,14 @@ class Jitted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.fn, self.backend)
+
+
+@lru_cache(256)
+def _is_known_by_identity(kind: type) -> bool:
+    """As a model or a function is."""
+    return kind not in PLAIN and not issubclass(
+        kind, (list, tuple, dict, Tensor, np.ndarray, np.generic)
+    )
 
 
 def _seconds_saved(staged: Staged) -> float:

@@ -49,7 +49,8 @@ class Backprop:
         self._function: Callable[..., tuple[Any, Tree]] = module[self.name]
 
     def __call__(self, *args: Tree) -> tuple[Any, Tree]:
-        self._captures.require_unchanged()
+        if self._captures.have_moved() and self._batch:
+            self._batch.checked.clear()  # a threshold on the size may have moved
         result = self._function(*map_leaves(_as_numpy, args))  # which checks the shapes
         if self._batch:
             place = leaves(self._arguments.template).index(Placeholder(self._batch.members[0]))
