@@ -33,7 +33,9 @@ from tinygrad_mlp.train.minimize import minimize
 if TYPE_CHECKING:
     from tinygrad_mlp.check import Finding, Report, gradcheck, verify, verify_update
     from tinygrad_mlp.export import export_onnx
-    from tinygrad_mlp.learn import derive, detect_anomaly, explain
+    from tinygrad_mlp.learn.anomaly import detect_anomaly
+    from tinygrad_mlp.learn.derive import derive
+    from tinygrad_mlp.learn.explain import explain
     from tinygrad_mlp.storage import load, load_metadata, save
 
 __all__ = [

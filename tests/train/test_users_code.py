@@ -57,7 +57,7 @@ def test_a_counter_is_refused_even_before_it_matters():
         model.calls += 1
         return z * (1.0 if model.calls > 10 else 0.1)
 
-    with pytest.raises(tg.TraceError, match="Each run changes `model.calls`"):
+    with pytest.raises(tg.TraceError, match=r"Each run changes `model\.calls`"):
         tg.fit(Net(warm_up), X, Y, epochs=1, backend="numpy")
 
 

@@ -131,7 +131,8 @@ class _Container:
                 if not _is_equal(value, now):
                     yield Change(self.lead.inside(key), value, now, undo)
                     return
-        yield Change(self.lead, old, new, undo)
+        keys = {*old[:half]} ^ {*new[: len(new) // 2]} if isinstance(self.container, dict) else ()
+        yield Change(self.lead.inside(next(iter(keys), None)), old, new, undo)
 
 
 @dataclass(slots=True)

@@ -122,7 +122,7 @@ class Jitted:
     def _describe(self, branches: Iterable[Any], given: list[Any], key: list[Any]) -> bool:
         """Add the leaves to `given`, and what cannot vary to `key`. False if a graph comes in."""
         for leaf in branches:
-            kind = type(leaf)
+            kind: Any = type(leaf)
             if kind is np.ndarray:
                 given.append(leaf)
                 key += (leaf.shape, leaf.dtype)
