@@ -13,6 +13,7 @@ from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.mode import recording, setting
 from tinygrad_mlp.engine.trees import leaves, map_leaves, rebuild
 from tinygrad_mlp.nn.module import Module, run_to_the_end
+from tinygrad_mlp.staging.jit import Jitted
 from tinygrad_mlp.train.history import History
 
 
@@ -124,13 +125,14 @@ class _Search:
     """Answers SciPy's questions, and remembers the best point that it has asked about."""
 
     def __init__(self, objective: _Objective) -> None:
-        self._objective, self.history = objective, History()
+        self._objective, self.history = Jitted(objective, "auto"), History()
         self.best_point = np.concatenate([w.numpy() for w in objective.weights], None, dtype=float)
         self.lowest = math.inf
 
     def evaluate(self, point: Array) -> tuple[float, Array]:
         with setting(recording, True), np.errstate(all="ignore"):
             loss, gradient = self._objective(point)
+        self.history.backend, self.history.reason = self._objective.last, self._objective.reason
         if math.isfinite(loss) and np.isfinite(gradient).all():
             if loss < self.lowest:
                 self.best_point, self.lowest = point.copy(), float(loss)
