@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import tinygrad_mlp as tg
@@ -185,3 +186,22 @@ def test_auto_moves_on_as_calls_add_up():
     step = tg.compile_step(model, tg.softmax_cross_entropy, tg.Adam(model.parameters()))
     backends = [(step(X, Y), step.backend)[1] for _ in range(5000)]
     assert list(dict.fromkeys(backends)) == ["eager", "native"]
+
+
+@pytest.mark.parametrize("backend", ["auto", "numpy", "native"])
+def test_data_that_would_be_misread_is_refused(backend):
+    model = tg.MLP([1, 2], dtype=np.float32, seed=0)
+    step = tg.compile_step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0), backend)
+    ids, labels = np.arange(4)[:, None], np.array([0, 1, 0, 1])
+    step(ids, labels)
+    with pytest.raises(ValueError, match="would round"):
+        step(ids + 10**9 + 1, labels)
+    with pytest.raises(ValueError, match="different orders"):
+        step(pd.DataFrame(ids), pd.Series(labels)[::-1])
+
+
+def test_columns_are_matched_by_name():
+    frame, labels = pd.DataFrame({"a": [0.0, 1.0], "b": [5.0, -3.0]}), np.array([0, 1])
+    model = tg.MLP([2, 2], seed=0)
+    step = tg.compile_step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0))
+    assert step(frame, labels) == step(frame[["b", "a"]], labels)

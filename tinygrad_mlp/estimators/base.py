@@ -63,6 +63,11 @@ class BaseMLP(Settings, BaseEstimator):  # type: ignore[misc]
     def intercepts_(self, arrays: Sequence[Array]) -> None:
         self.intercepts_[:] = arrays
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def _dense_layers(self) -> list[Any]:
         check_is_fitted(self)
         return [layer for layer in self.model_ if isinstance(layer, Dense)]
@@ -78,9 +83,9 @@ class BaseMLP(Settings, BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, x: Any) -> Array:
         check_is_fitted(self)
-        table = validate_data(self, x, reset=False)
+        table = validate_data(self, x, reset=False, accept_sparse="csr")
         require_exact(x, self._dtype, "X")
-        return self.model_.predict_raw(table)
+        return np.asarray(self.model_.predict_raw(table))
 
     def _learn(
         self, x: Any, y: Any, weights: Any, is_partial: bool, **options: Any
@@ -90,7 +95,9 @@ class BaseMLP(Settings, BaseEstimator):  # type: ignore[misc]
         require_aligned(X=x, y=y, sample_weight=weights)
         is_new = not (hasattr(self, "model_") and (is_partial or self.warm_start))
         with self._all_or_nothing():
-            table, y = validate_data(self, x, y, reset=is_new, multi_output=True)
+            table, y = validate_data(
+                self, x, y, reset=is_new, multi_output=True, accept_sparse="csr"
+            )
             if is_new:
                 self._dtype = np.float32 if table.dtype == np.float32 else np.float64
             else:

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.user_op import define_op
 from tinygrad_mlp.estimators.objectives import Penalized
 from tinygrad_mlp.estimators.settings import Settings
+from tinygrad_mlp.nn.data import is_sparse
 from tinygrad_mlp.nn.layers import Dense, Sequential
 from tinygrad_mlp.optim import SGD, AdamW, Optimizer, Updates
 from tinygrad_mlp.train.dataset import held_out_count, load_rows
 from tinygrad_mlp.train.fit import fit
 from tinygrad_mlp.train.history import History
+from tinygrad_mlp.train.loop import DivergenceError
 from tinygrad_mlp.train.minimize import minimize
 from tinygrad_mlp.train.step import Loss
 from tinygrad_mlp.train.task import Task
@@ -95,11 +96,11 @@ class Solver:
 
     def _lbfgs(self, settings: Settings, x: Any, problem: Problem, weights: Array | None) -> bool:
         model, dtype = Sequential(*self.network, *problem.head), self.network[0].weight.dtype
-        rows = load_rows(x, problem.targets, weights, dtype, all_float=True)
+        rows = load_rows([x], [problem.targets], weights, dtype, all_float=True)
         weighting = Weighting(Task(model, problem.loss, rows), problem.class_weight, rows)
         x, *targets = weighting.apply(rows, dtype).tables
         weighted = WeightedLoss(self._penalized(weighting.loss, settings, problem))
-        forward = _forward_sparse if sparse.issparse(x) else Sequential.forward
+        forward = _forward_sparse if is_sparse(x) else Sequential.forward
         try:
             result = minimize(
                 lambda model: weighted(forward(model, x), *targets),
@@ -122,40 +123,53 @@ class Solver:
         rows -= held_out_count(rows, settings.validation_fraction) if validates else 0
         optimizer = self._configured_optimizer(settings, problem)
         epochs = 1 if is_partial else settings.max_iter
-        is_adaptive = (settings.solver, settings.learning_rate) == ("sgd", "adaptive")
-        patience = epochs + 1 if is_adaptive else int(min(settings.n_iter_no_change, epochs + 1))
+        schedule = settings.learning_rate if settings.solver == "sgd" else "constant"
+        patience = epochs + 1 if schedule == "adaptive" else settings.n_iter_no_change
+        seen, first_epoch, last_rate = self.rows_seen, optimizer.epoch, optimizer.lr
 
-        def after_epoch(history: History) -> bool:
-            self.history = history
+        def follow_schedule(history: History) -> bool:
+            nonlocal last_rate
+            last_rate = optimizer.lr
             self.rows_seen += rows
-            is_over = is_adaptive and self._adapt(settings, (history.val_loss or history.loss)[-1])
-            if settings.solver == "sgd":
-                optimizer.lr = self._sgd_rate(settings) * problem.gradient_scale
-            if history.best_epoch == epochs - 1:
-                # Still improving at the end: keep the very last step, which a warm start builds on.
-                self.network, self.optimizer = deepcopy((self.network, optimizer))
+            loss = (history.val_loss or history.loss)[-1]
+            is_over = schedule == "adaptive" and self._adapt(settings, loss)
+            optimizer.lr = self._sgd_rate(settings) * problem.gradient_scale
             return is_over
 
-        fit(
+        run = partial(
+            fit,
             Sequential(*self.network, *problem.head).eval(),  # `fit` turns dropout on and off again
             x,
             problem.targets,
             self._penalized(problem.loss, settings, problem),
             optimizer,
-            epochs=epochs,
             batch_size=200 if isinstance(settings.batch_size, str) else settings.batch_size,
             shuffle=settings.shuffle,
             seed=self.seed,
             backend=settings.backend,
-            progress=bool(settings.verbose),
-            validation_fraction=settings.validation_fraction if validates else None,
-            metrics=problem.metric if validates else (),
-            patience=None if is_partial else patience,
-            min_delta=settings.tol,
             class_weight=problem.class_weight,
             sample_weight=weights,
-            callback=after_epoch,
         )
+        try:
+            self.history = history = run(
+                epochs=epochs,
+                progress=bool(settings.verbose),
+                validation_fraction=settings.validation_fraction if validates else None,
+                metrics=problem.metric if validates else (),
+                patience=None if is_partial else int(min(patience, epochs + 1)),
+                min_delta=settings.tol,
+                callback=None if schedule == "constant" else follow_schedule,
+            )
+        except (KeyboardInterrupt, DivergenceError) as error:
+            self.history = getattr(error, "history", self.history)
+            raise
+        finally:
+            self.rows_seen = seen + rows * len(self.history.loss)
+        # With full batches, the best weights are those from before the best epoch's step. If that
+        # is the very last one, take it again: a warm start builds on it.
+        if history.best_epoch == epochs - 1 == optimizer.epoch - first_epoch:
+            optimizer.lr = last_rate
+            run(epochs=1, progress=False)
 
     def _configured_optimizer(self, settings: Settings, problem: Problem) -> Optimizer:
         """An optimizer with today's settings, and the memory of the last one if it was alike."""

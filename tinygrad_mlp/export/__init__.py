@@ -7,7 +7,6 @@ graph.py      write each step of the program as ONNX nodes
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from os import PathLike
 from typing import Any
 
@@ -51,12 +50,12 @@ def export_onnx(
         )
     entries = checked_metadata(metadata)
     schema = model.data_schema if isinstance(model, Module) else Schema()
-    given = example if isinstance(example, tuple) else (schema.match_x(example),)
+    given = schema.match_inputs(example if isinstance(example, tuple) else (example,), "example")
     arrays = [as_numbers(part, "example") for part in given]
     arrays = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
     names = _input_names(getattr(model, "forward", model), len(arrays))
     program = general_program(model, dict(zip(names, arrays, strict=True)), fixed_shapes)
-    texts = as_texts({**entries, METADATA_KEY: asdict(schema)})
+    texts = as_texts({**entries, METADATA_KEY: schema.record()})
     replace_file(path, serialized(program, type(model).__name__, texts))
 
 

@@ -1,8 +1,9 @@
 """Data as people hold it, turned into arrays or refused with the reason."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import combinations
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +12,7 @@ from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, as_float, unmasked
 from tinygrad_mlp.ops.logic import assertion
 
+Table: TypeAlias = Any  # an array, or a sparse matrix of SciPy's in CSR format
 _BLOCK_ELEMENTS = 1 << 17
 
 
@@ -18,6 +20,32 @@ def blocks(table: Any) -> Iterator[slice]:
     """Slices that cover the rows of `table`, each small enough to copy."""
     rows = max(1, _BLOCK_ELEMENTS * len(table) // max(table.size, 1))
     return (slice(start, start + rows) for start in range(0, len(table), rows))
+
+
+def is_sparse(data: Any) -> bool:
+    return hasattr(type(data), "tocsr")
+
+
+def as_table(data: Any, name: str) -> Table:
+    """Like `as_numbers`, but a sparse matrix stays sparse."""
+    if not is_sparse(data):
+        return as_numbers(data, name)
+    if data.ndim != 2:
+        return as_numbers(data.toarray(), name)
+    table = data.tocsr()
+    as_numbers(table.data, name)
+    return table
+
+
+def dense_rows(table: Table, rows: Array | slice, dtype: DTypeLike | None = None) -> Array:
+    """Some rows of `table` as a contiguous array."""
+    if type(table) is np.ndarray or not is_sparse(table):
+        return np.ascontiguousarray(table[rows], dtype)
+    return np.asarray(table[rows].astype(dtype or table.dtype).toarray())
+
+
+def row_size(table: Table) -> int:
+    return math.prod(table.shape[1:])
 
 
 def as_numbers(data: Any, name: str) -> Array:
@@ -38,7 +66,8 @@ def as_numbers(data: Any, name: str) -> Array:
 def _not_numbers(name: str, detail: str) -> str:
     return (
         f"{name} must be a dense, rectangular table of numbers ({detail}). Fill in missing "
-        "values, and encode text, for instance with np.unique(column, return_inverse=True)."
+        "values, and encode text, for instance with np.unique(column, return_inverse=True). A "
+        "tuple is several tables only for a forward with an argument for each, or your own loss."
     )
 
 
@@ -48,18 +77,32 @@ def all_finite(array: Value) -> bool:
     return not is_float or bool(assertion(np.count_nonzero(np.isfinite(array)) == array.size))
 
 
-def require_finite(array: Array, name: str, first_row: int = 0) -> None:
+def require_finite(table: Table, name: str, first_row: int = 0) -> None:
     """Raise, naming the row and column, at the first NaN or infinity."""
-    for block in blocks(array) if array.dtype.kind == "f" else ():
-        finite = np.isfinite(array[block])
+    if is_sparse(table):
+        for position in np.flatnonzero(~np.isfinite(table.data))[:1]:
+            row = int(np.searchsorted(table.indptr, position, "right")) - 1
+            require_finite(table[row : row + 1].toarray(), name, first_row + row)
+        return
+    for block in blocks(table) if table.dtype.kind == "f" else ():
+        finite = np.isfinite(table[block])
         if np.count_nonzero(finite) != finite.size:
             row, *columns = np.argwhere(~finite)[0]
-            value = array[block][(row, *columns)]
+            value = table[block][(row, *columns)]
             place = "".join(f", column {column}" for column in columns)
             raise ValueError(
                 f"{name} has {'NaN' if np.isnan(value) else value} at row "
-                f"{first_row + block.start + row}{place} (as {array.dtype}). Drop that row, or "
+                f"{first_row + block.start + row}{place} (as {table.dtype}). Drop that row, or "
                 "fill in a finite value."
+            )
+
+
+def require_same_rows(tables: dict[str, Table]) -> None:
+    (first, count), *others = [(name, table.shape[0]) for name, table in tables.items()]
+    for name, rows in others:
+        if rows != count:
+            raise ValueError(
+                f"{first} has {count} rows and {name} has {rows}. They must match, row for row."
             )
 
 
@@ -75,6 +118,8 @@ def require_exact(data: Any, dtype: DTypeLike, name: str) -> None:
     """Raise if `dtype` would round one of the integers in `data`, merging ids that differ."""
     if hasattr(data, "select_dtypes"):  # as one array, a frame's integers might become floats
         data = data.select_dtypes(exclude="floating")
+    elif is_sparse(data):
+        data = data.tocoo().data
     values = data if isinstance(data, NumpyLike) else np.asarray(data)
     bits = np.finfo(dtype).nmant + 1
     suspects: Iterable[Any] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from textwrap import indent
 from typing import Any, Self
@@ -10,10 +11,9 @@ import numpy as np
 
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.mode import predicting
-from tinygrad_mlp.engine.trees import leaves_with_paths
+from tinygrad_mlp.engine.mode import no_grad, predicting
+from tinygrad_mlp.engine.trees import leaves, leaves_with_paths, map_leaves
 from tinygrad_mlp.nn.buffer import Buffer
-from tinygrad_mlp.nn.data import as_numbers, require_exact
 from tinygrad_mlp.nn.prediction import Finish, Predictor
 from tinygrad_mlp.nn.schema import Schema
 from tinygrad_mlp.nn.search import dotted, search
@@ -48,14 +48,15 @@ class Module(Stateful):
     @property
     def __call__(self) -> Callable[..., Any]:
         """Calling a module is calling its `forward`, with no wrapper to pass the arguments on."""
-        is_plain = self.state_notes is None and self.data_schema.x_columns is None
+        is_plain = self.state_notes is None and not self.data_schema.has_input_names
         return self.forward if is_plain else self._checked_forward
 
     def _checked_forward(self, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            args = (self.data_schema.match_x(args[0]), *args[1:])
-        elif "x" in kwargs:
-            kwargs["x"] = self.data_schema.match_x(kwargs["x"])
+        if self.data_schema.has_input_names:
+            if kwargs:  # inputs may be among them
+                bound = inspect.signature(self.forward).bind(*args, **kwargs)
+                args, kwargs = bound.args, bound.kwargs
+            args = (*self.data_schema.match_inputs(args),)
         outputs = self.forward(*args, **kwargs)
         if self.state_notes:
             check_call(self, self.state_notes, outputs)
@@ -157,34 +158,37 @@ class Module(Stateful):
 
     def predict(self, x: Any) -> Array:
         """The number of the most likely class for each row. For regression, see `predict_raw`."""
-        x = x.detach() if isinstance(x, Tensor) else x  # a choice has no gradient to lose
-        return self._predict(x, Module._classes)
+        with no_grad():  # a choice has no gradient to lose
+            return self._predict(x, Module._classes)
 
     def predict_proba(self, x: Any) -> Array:
         """The probability of each class for each row."""
         return self._predict(x, Module._probabilities)
 
-    def predict_raw(self, x: Any) -> Array:
-        """The outputs as they are: a classifier's logits, or a regression's values."""
+    def predict_raw(self, x: Any) -> Any:
+        """The outputs as they are: a classifier's logits, a regression's values, or a tuple."""
         return self._predict(x, Module._values)
 
-    def _classes(self, outputs: Array) -> Any:
-        return self._class_logits(outputs).argmax(axis=-1)
+    def _classes(self, outputs: Any) -> Any:
+        return map_leaves(lambda logits: logits.argmax(axis=-1), self._class_logits(outputs))
 
-    def _probabilities(self, outputs: Array) -> Any:
-        logits = self._class_logits(outputs)
-        return logits.copy() if self.ends_in_softmax() else softmax(logits)
+    def _probabilities(self, outputs: Any) -> Any:
+        finish = np.copy if self.ends_in_softmax() else softmax
+        return map_leaves(finish, self._class_logits(outputs))
 
-    def _values(self, outputs: Array) -> Any:
-        return np.copy(outputs)
+    def _values(self, outputs: Any) -> Any:
+        return map_leaves(np.copy, outputs)
 
-    def _class_logits(self, outputs: Array) -> Array:
-        if outputs.shape[-1:] in ((), (1,)):
+    def _class_logits(self, outputs: Any) -> Any:
+        parts = leaves(outputs)
+        if len(parts) > 1:
+            self.data_schema.require_classes(len(parts))
+        if any(part.shape[-1:] in ((), (1,)) for part in parts):
             raise ValueError(
                 "This model has one output, so there are no classes to choose among. Use "
                 "model.predict_raw(x) for a regression, or tg.sigmoid of it for a yes-or-no logit."
             )
-        self.data_schema.require_classes()
+        self.data_schema.require_classes(1)
         return outputs
 
     def ends_in_softmax(self) -> bool:
@@ -192,13 +196,6 @@ class Module(Stateful):
         return False
 
     def _predict(self, x: Any, finish: Finish) -> Array:
-        if isinstance(x, Tensor):
-            x.refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
-        given = self.data_schema.match_x(x)
-        x = as_numbers(given, "x")
-        if x is not given and x.dtype.kind == "f":  # the layers cannot see which were integers
-            for weight in self.parameters()[:1]:
-                require_exact(given, weight.dtype, "x")
         predictor = vars(self).get("_predictor") or vars(self).setdefault("_predictor", Predictor())
         return predictor(self, x, finish)  # type: ignore[no-any-return]
 

@@ -6,13 +6,28 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.mode import predicting, recording
-from tinygrad_mlp.nn.data import all_finite, require_finite
+from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
+from tinygrad_mlp.nn.data import (
+    Table,
+    all_finite,
+    as_table,
+    dense_rows,
+    is_sparse,
+    require_aligned,
+    require_exact,
+    require_finite,
+    require_same_rows,
+    row_size,
+)
+from tinygrad_mlp.nn.tuples import inputs_in, named
 from tinygrad_mlp.staging.jit import Jitted
 
 Finish = Callable[[Any, Value], Value]  # what to make of a model's outputs
 _CHUNK_ROWS = 1024
+_DENSE_ELEMENTS = 1 << 22  # the most that is made of a sparse matrix at once
 
 
 class Predictor:
@@ -26,36 +41,69 @@ class Predictor:
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, ()
 
-    def __call__(self, model: Any, x: Array, finish: Finish) -> Array:
+    def __call__(self, model: Any, x: Any, finish: Finish) -> Tree:
+        tables = _tables(model, x)
         tokens = recording.set(False), predicting.set(True)
         try:
-            if x.ndim == 1 or len(x) <= _CHUNK_ROWS:
-                return self._chunk(model, x, finish, 0, 0)
-            starts = range(0, len(x), _CHUNK_ROWS)
-            first = self._chunk(model, x[:_CHUNK_ROWS], finish, 0, len(starts))
-            results = np.empty((len(x), *first.shape[1:]), first.dtype)
-            results[:_CHUNK_ROWS] = first
-            for start in starts[1:]:
-                start = min(
-                    start, len(x) - _CHUNK_ROWS
-                )  # the last overlaps, and so is no new shape
-                rows = slice(start, start + _CHUNK_ROWS)
-                results[rows] = self._chunk(model, x[rows], finish, start, len(starts))
+            count, size = tables[0].shape[0], _CHUNK_ROWS
+            for table in filter(is_sparse, tables):
+                size = min(size, max(1, _DENSE_ELEMENTS // max(1, row_size(table))))
+            if count <= size or (len(tables) == 1 and tables[0].ndim == 1):  # which is one row
+                return self._chunk(model, tables, slice(0, count), finish, 0)
+            # The last chunk overlaps the one before, and so is no new shape.
+            starts, results = [*range(0, count - size, size), count - size], None
+            for start in starts:
+                rows = slice(start, start + size)
+                outputs = self._chunk(model, tables, rows, finish, len(starts))
+                if results is None:
+                    results = map_leaves(lambda output: _room_for(output, size, count), outputs)
+                for result, output in zip(leaves(results), leaves(outputs), strict=True):
+                    result[rows] = output
             return results
         finally:
             recording.reset(tokens[0])
             predicting.reset(tokens[1])
 
-    def _chunk(self, model: Any, rows: Array, finish: Finish, start: int, expected: int) -> Array:
+    def _chunk(
+        self, model: Any, tables: list[Table], rows: slice, finish: Finish, expected: int
+    ) -> Tree:
+        inputs = [dense_rows(table, rows) for table in tables]
         try:
-            result = self._jitted.call((model, rows, finish), {}, expected)
+            return map_leaves(np.asarray, self._jitted.call((model, finish, *inputs), {}, expected))
         except ValueError:
-            require_finite(rows, "x", start)  # to give the row's number among all the rows
+            for name, x in named("x", inputs).items():
+                require_finite(x, name, rows.start)  # to give the row's number among all the rows
             raise
-        return np.asarray(result)
 
 
-def _finished(model: Any, rows: Value, finish: Finish) -> Value:
-    if not all_finite(rows):
-        require_finite(rows, "x")
-    return finish(model, value_of(model(rows)))
+def _tables(model: Any, x: Any) -> list[Table]:
+    """The model's inputs, with their columns in the fitted order."""
+    if type(x) is np.ndarray:
+        return [as_table(x, "x")]
+    given, tables = named("x", model.data_schema.match_inputs(inputs_in(x, model))), {}
+    require_aligned(**given)
+    for name, data in given.items():
+        if isinstance(data, Tensor):
+            data.refuse_to_drop_gradient("Predicting from a Tensor", "Call the model itself")
+        table = tables[name] = as_table(data, name)
+        if table is not data and table.dtype.kind == "f":  # layers cannot see which were integers
+            for weight in model.parameters()[:1]:
+                require_exact(data, weight.dtype, name)
+    require_same_rows(tables)
+    return list(tables.values())
+
+
+def _room_for(output: Array, rows: int, total: int) -> Array:
+    if output.shape[:1] != (rows,):
+        raise ValueError(
+            f"The model made an output of shape {output.shape} from {rows} rows. To be joined "
+            "from chunks, each output needs a row for each row of x. Or call the model itself."
+        )
+    return np.empty((total, *output.shape[1:]), output.dtype)
+
+
+def _finished(model: Any, finish: Finish, *inputs: Value) -> Tree:
+    for x in inputs:
+        if not all_finite(x):
+            require_finite(x, "x")
+    return finish(model, map_leaves(value_of, model(*inputs)))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.nn.data import as_numbers, blocks
+from tinygrad_mlp.engine.trees import leaves
+from tinygrad_mlp.nn.data import as_numbers, as_table, blocks, is_sparse
 from tinygrad_mlp.nn.losses import huber, mae, mse, sigmoid_cross_entropy, softmax_cross_entropy
+from tinygrad_mlp.nn.tuples import lone_or_tuple, named
 
 if TYPE_CHECKING:
     from tinygrad_mlp.nn.module import Module
@@ -24,6 +28,7 @@ TARGET_KINDS = {
     "values": "real-valued targets. Use model.predict_raw(x) for its outputs",
     "labels": "rows of yes-or-no labels. Use model.predict_raw(x) for its outputs: if they are "
     "logits, above 0 means yes, and tg.sigmoid gives the probabilities",
+    "mixed": "several targets that are not all classes. Use model.predict_raw(x) for its outputs",
 }
 _DISTANCES = (mse, mae, huber)
 
@@ -36,36 +41,71 @@ class Schema:
     y_columns: Names = None
     targets: str = "classes"
     estimates_targets: bool = False  # the outputs are in the targets' own units, and not logits
+    more_x_columns: tuple[Names, ...] = ()  # of each further input, if there are several
+    more_y_columns: tuple[Names, ...] = ()
 
-    def match_x(self, x: Any, role: str = "x") -> Any:
-        """`x` with the columns that were fitted, in their order. A Series is one row."""
-        return _select(x, _columns(x, or_index=True), self.x_columns, role)
+    @property
+    def has_input_names(self) -> bool:
+        return self.x_columns is not None or any(self.more_x_columns)
 
-    def match_y(self, y: Any, role: str = "y") -> Any:
-        """`y` with the columns that were fitted, in their order. A lone one may have any name."""
-        given = _columns(y)
-        is_lone = len(given or ()) == len(self.y_columns or ()) == 1
-        return y if is_lone else _select(y, given, self.y_columns, role)
+    def with_names_of(self, inputs: Sequence[Any], targets: Sequence[Any]) -> Schema:
+        """Known names keep their order, unless a target has all new ones: that is a new task."""
+        x_pairs = zip_longest([self.x_columns, *self.more_x_columns], map(_columns, inputs))
+        y_pairs = zip_longest([self.y_columns, *self.more_y_columns], map(_columns, targets))
+        x = tuple(old or new for old, new in x_pairs)
+        y = tuple(new if new and set(new).isdisjoint(old or ()) else old for old, new in y_pairs)
+        more = {"more_x_columns": x[1:], "more_y_columns": y[1 : len(targets)]}
+        return replace(self, x_columns=x[0], y_columns=y[0], **more)  # type: ignore[arg-type]
 
-    def require_classes(self) -> None:
-        if remedy := TARGET_KINDS[self.targets]:
+    def record(self) -> dict[str, Any]:
+        """For a file. What only several inputs or targets need is left out without them."""
+        return {name: value for name, value in asdict(self).items() if value != ()}
+
+    def match_inputs(self, inputs: Sequence[Any], role: str = "x") -> list[Any]:
+        """Each with the columns that were fitted, in their order. A Series is one row."""
+        wanted = [self.x_columns, *self.more_x_columns, *[None] * len(inputs)]
+        return [
+            x if names is None else _select(x, _columns(x, or_index=True), names, name)
+            for (name, x), names in zip(named(role, inputs).items(), wanted, strict=False)
+        ]
+
+    def match_targets(self, targets: Sequence[Any], role: str = "y") -> list[Any]:
+        """Each with the columns that were fitted, in their order. A lone one may have any name."""
+        wanted, matched = [self.y_columns, *self.more_y_columns, *[None] * len(targets)], []
+        for (name, y), names in zip(named(role, targets).items(), wanted, strict=False):
+            given = _columns(y)
+            is_lone = len(given or ()) == len(names or ()) == 1
+            matched.append(y if is_lone else _select(y, given, names, name))
+        return matched
+
+    def require_classes(self, outputs: int) -> None:
+        remedy = TARGET_KINDS[self.targets]
+        if outputs not in (1, 1 + len(self.more_y_columns)):
+            remedy = f"no classes for some of its {outputs} outputs. Use model.predict_raw(x)"
+        if remedy:
             raise ValueError(
                 f"There are no classes to choose among: the model was fitted to {remedy}."
             )
 
 
-def schema_after_fit(model: Module, x: Any, y: Any, loss: Callable[..., Any]) -> Schema:
-    """What `model` knows once it is fitted to this data. Names that it knew keep their order."""
-    known, y_columns = model.data_schema, _columns(y)
-    is_new_task = y_columns is not None and set(y_columns).isdisjoint(known.y_columns or ())
-    names = Schema(known.x_columns or _columns(x), y_columns if is_new_task else known.y_columns)
+def schema_after_fit(
+    model: Module, inputs: Sequence[Any], targets: Sequence[Any], loss: Callable[..., Any]
+) -> Schema:
+    """What `model` knows once it is fitted to this data."""
+    names = model.data_schema.with_names_of(inputs, targets)
 
-    def output_ndim() -> int:
-        return model.predict_raw(getattr(x, "iloc", x)[:1]).ndim
+    def output_ndim(position: int) -> int:
+        rows = [(as_table(x, "x") if is_sparse(x) else getattr(x, "iloc", x))[:1] for x in inputs]
+        outputs = leaves(model.predict_raw(lone_or_tuple(rows)))
+        return int(outputs[position if position < len(outputs) else 0].ndim)
 
     loss = getattr(loss, "func", loss)  # inside a partial
-    kind = _kind_of_targets(names.match_y(y), loss, output_ndim)
-    return Schema(names.x_columns, names.y_columns, kind, loss in _DISTANCES)
+    kinds = [
+        _kind_of_targets(y, loss, partial(output_ndim, position))
+        for position, y in enumerate(names.match_targets(targets))
+    ]
+    kind = kinds[0] if len(kinds) == 1 or set(kinds) == {"classes"} else "mixed"
+    return replace(names, targets=kind, estimates_targets=loss in _DISTANCES)
 
 
 def plain_name(name: Any) -> Any:

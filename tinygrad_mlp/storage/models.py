@@ -6,7 +6,7 @@ refers to its tensors and inner modules by name, so a part that is used twice is
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def describe(model: Module) -> Record:
     for name, module in model.named_modules().items():
         records[name] |= {flag: bool(getattr(module, flag)) for flag in module.saved_flags}
         if module.data_schema != Schema():
-            records[name]["data"] = asdict(module.data_schema)
+            records[name]["data"] = module.data_schema.record()
     floats = [name for name, tensor in model.named_tensors().items() if tensor.dtype.kind == "f"]
     trained = {name for name, weight in model.named_parameters().items() if weight.requires_grad}
     return {"modules": records, "frozen": [name for name in floats if name not in trained]}
@@ -210,7 +210,12 @@ def _schema(record: Record) -> Schema:
     if (targets := field(data, "targets", str)) not in TARGET_KINDS:
         raise _unknown(f"kind of targets {targets!r:.80}")
     x, y = (plain_name(names) if names else None for names in (x, y))
-    return Schema(x, y, targets, field(data, "estimates_targets", bool))
+    more_x, more_y = (
+        tuple(plain_name(names) if isinstance(names, list) else None for names in further)
+        for key in ("more_x_columns", "more_y_columns")
+        for further in [field(data, key, list) if key in data else []]
+    )
+    return Schema(x, y, targets, field(data, "estimates_targets", bool), more_x, more_y)
 
 
 def _require_same_architecture(name: str, saved: Record, own: Record) -> None:

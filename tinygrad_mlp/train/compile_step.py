@@ -9,14 +9,21 @@ from tinygrad_mlp.nn.data import (
     all_finite,
     as_exact_floats,
     as_numbers,
+    as_table,
+    dense_rows,
     require_aligned,
     require_exact,
     require_finite,
+    require_same_rows,
 )
+from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.schema import Schema
+from tinygrad_mlp.nn.tuples import inputs_in, lone_or_tuple, named, targets_in
 from tinygrad_mlp.optim import Optimizer
 from tinygrad_mlp.staging.jit import Jitted
 from tinygrad_mlp.train.step import Loss, Step, check_arguments
+
+Tables = tuple[Any, ...]
 
 
 def compile_step(
@@ -44,7 +51,7 @@ class TrainingStep:
 
     def __init__(self, step: Step, backend: str) -> None:
         self._step = step
-        self._jitted = Jitted(lambda x, y: _checked_step(step, x, y), backend)
+        self._jitted = Jitted(lambda inputs, targets: _checked_step(step, inputs, targets), backend)
 
     @property
     def backend(self) -> str:
@@ -55,24 +62,43 @@ class TrainingStep:
         return self._jitted.reason
 
     def __call__(self, x: Any, y: Any) -> np.float64:
-        if type(x) is not np.ndarray or type(y) is not np.ndarray:
-            require_aligned(x=x, y=y)
-            schema = getattr(self._step.model, "data_schema", Schema())
-            given, y = schema.match_x(x), as_numbers(schema.match_y(y), "y")
-            if (x := as_numbers(given, "x")).dtype.kind == "f":  # which may hide integers
-                require_exact(given, self._step.dtype, "x")
-        return np.float64(self._jitted.call((x, y), {}))
+        if type(x) is np.ndarray and type(y) is np.ndarray:
+            return np.float64(self._jitted.call(((x,), (y,)), {}))
+        step = self._step
+        inputs, targets = inputs_in(x, step.model), targets_in(y, step.loss)
+        if all(type(table) is np.ndarray for table in (*inputs, *targets)):
+            return np.float64(self._jitted.call((inputs, targets), {}))
+        known = getattr(step.model, "data_schema", Schema())
+        schema = known.with_names_of(inputs, targets)
+        loss = self._jitted.call(_as_arrays(step, schema, inputs, targets), {})
+        if isinstance(step.model, Module) and schema != known:  # now that the batch is accepted
+            step.model.data_schema = schema
+        return np.float64(loss)
 
 
-def _checked_step(step: Step, x: Value, y: Value) -> Value:
-    if {x.dtype.kind, y.dtype.kind} - {*"biuf"} or not (x.ndim and y.ndim):
-        x, y = as_numbers(x, "x"), as_numbers(y, "y")
-    if len(x) != len(y) and x.ndim > 1:
-        raise ValueError(f"x has {len(x)} rows and y has {len(y)}. Give each row one target.")
+def _as_arrays(step: Step, schema: Schema, inputs: Tables, targets: Tables) -> tuple[Tables, ...]:
+    require_aligned(**named("x", inputs), **named("y", targets))
+    arrays = []
+    for name, given in named("x", schema.match_inputs(inputs)).items():
+        arrays.append(dense_rows(as_table(given, name), slice(None)))
+        if arrays[-1].dtype.kind == "f":  # which may hide integers
+            require_exact(given, step.dtype, name)
+    matched = named("y", schema.match_targets(targets))
+    return tuple(arrays), tuple(as_numbers(y, name) for name, y in matched.items())
+
+
+def _checked_step(step: Step, inputs: Tables, targets: Tables) -> Value:
+    x, y = named("x", inputs), named("y", targets)
+    tables = x | y
+    for name, table in tables.items():
+        if table.dtype.kind not in "biuf" or not table.ndim:
+            tables[name] = as_numbers(table, name)
+    if len(x) > 1 or inputs[0].ndim > 1:  # a lone vector may be one row
+        require_same_rows(tables)
     with np.errstate(all="ignore"):
-        if x.dtype.kind == "f" or step.takes_floats:
-            x = as_exact_floats(x, step.dtype, "x")
-        for name, table in (("x", x), ("y", y)):
+        for name, table in tables.items():
+            if name in x and (table.dtype.kind == "f" or step.takes_floats):
+                tables[name] = table = as_exact_floats(table, step.dtype, name)
             if not all_finite(table):
                 require_finite(table, name)
-        return step(x, y)
+        return step([tables[name] for name in x], lone_or_tuple([tables[name] for name in y]))

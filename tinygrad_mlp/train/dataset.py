@@ -1,64 +1,113 @@
 """The rows that `fit` works on: checked, split and shuffled."""
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.nn.data import as_numbers, blocks, require_aligned, require_exact, require_finite
+from tinygrad_mlp.nn.data import (
+    Table,
+    as_numbers,
+    as_table,
+    blocks,
+    dense_rows,
+    is_sparse,
+    require_aligned,
+    require_exact,
+    require_finite,
+    require_same_rows,
+)
+from tinygrad_mlp.nn.tuples import lone_or_tuple, named
 
 
 @dataclass(frozen=True)
 class Rows:
     """Some rows of x, y and perhaps weights. Subsets share the tables, and copy nothing."""
 
-    tables: tuple[Array, ...]
+    x: tuple[Table, ...]  # a table for each input
+    y: tuple[Array, ...]
+    weights: Array | None
     chosen: Array
-    input_dtype: np.dtype[Any]  # what the model is given; a memory map may hold another
+    input_dtypes: tuple[np.dtype[Any], ...]  # what the model is given; a table may hold another
 
-    @property
+    @cached_property
+    def tables(self) -> tuple[Table, ...]:
+        return (*self.x, *self.y) if self.weights is None else (*self.x, *self.y, self.weights)
+
+    @cached_property
     def is_ready(self) -> bool:
         """Whether compiled code can read the tables as they are."""
-        is_plain = all(table.flags.c_contiguous and table.dtype.isnative for table in self.tables)
-        return is_plain and self.tables[0].dtype == self.input_dtype
+        return tuple(table.dtype for table in self.x) == self.input_dtypes and all(
+            not is_sparse(table) and table.flags.c_contiguous and table.dtype.isnative
+            for table in self.tables
+        )
 
-    def inputs(self, rows: Array | slice) -> Array:
-        return np.ascontiguousarray(self.tables[0][rows], self.input_dtype)
+    def inputs(self, rows: Array | slice) -> tuple[Array, ...]:
+        pairs = zip(self.x, self.input_dtypes, strict=True)
+        return tuple(dense_rows(table, rows, dtype) for table, dtype in pairs)
 
-    def targets(self, rows: Array | slice) -> list[Array]:
-        """These rows of y, and of the weights if there are any."""
-        return [np.ascontiguousarray(t[rows], t.dtype.newbyteorder("=")) for t in self.tables[1:]]
+    def targets(self, rows: Array | slice) -> list[Any]:
+        """These rows of y, and of the weights if there are any: what a loss takes."""
+        taken = [dense_rows(t, rows, t.dtype.newbyteorder("=")) for t in self.tables[len(self.x) :]]
+        return [lone_or_tuple(taken[: len(self.y)]), *taken[len(self.y) :]]
 
-    def batch(self, rows: Array | slice) -> list[Array]:
-        return [self.inputs(rows), *self.targets(rows)]
+    def batch(self, rows: Array | slice) -> tuple[Any, ...]:
+        """The arguments of a Step. Their leaves are in the order of `tables`."""
+        return (self.inputs(rows), *self.targets(rows))
+
+    def as_batch(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
+        """The same, from some rows of each of `tables`."""
+        x, y = len(self.x), len(self.x) + len(self.y)
+        return (tuple(arrays[:x]), lone_or_tuple(arrays[x:y]), *arrays[y:])
 
 
-def load_rows(x: Any, y: Any, weights: Any, dtype: Any, all_float: bool, prefix: str = "") -> Rows:
-    """Integer `x` stays integer unless `all_float`: a user's own model may index with it."""
-    require_aligned(x=x, y=y, sample_weight=weights)
-    dtype = dtype if all_float or _holds_floats(x) else None
-    tables = [_table(x, f"{prefix}x", dtype), _table(y, f"{prefix}y", None)]
+def load_rows(
+    inputs: Sequence[Any],
+    targets: Sequence[Any],
+    weights: Any,
+    dtype: Any,
+    all_float: bool,
+    prefix: str = "",
+) -> Rows:
+    """Integer inputs stay integers unless `all_float`: a user's own model may index with them."""
+    x, y = named(f"{prefix}x", inputs), named(f"{prefix}y", targets)
+    require_aligned(**x, **y, sample_weight=weights)
+    dtypes = {name: dtype if all_float or _holds_floats(x[name], name) else None for name in x}
+    x = {name: _input_table(data, name, dtypes[name]) for name, data in x.items()}
+    y = {name: _table(data, name, None) for name, data in y.items()}
+    tables = x | y
     if weights is not None:
-        tables.append(_table(weights, f"{prefix}sample_weight", None).astype(np.float64))
-        if tables[2].ndim != 1 or (tables[2] < 0).any():
+        name = f"{prefix}sample_weight"
+        weights = tables[name] = _table(weights, name, None).astype(np.float64)
+        if weights.ndim != 1 or (weights < 0).any():
             raise ValueError("sample_weight must have one number per row, and none negative.")
-    if len(tables[0]) == 0:
+    if (count := next(iter(x.values())).shape[0]) == 0:
         raise ValueError(f"{prefix}x has no rows. Pass at least one.")
-    for name, other in zip(("y", "sample_weight"), tables[1:], strict=False):
-        if len(other) != len(tables[0]):
-            raise ValueError(
-                f"{prefix}x has {len(tables[0])} rows and {prefix}{name} has {len(other)}. They "
-                "must match, row for row."
-            )
-    chosen = np.arange(len(tables[0]), dtype=np.int64)
-    return Rows(tuple(tables), chosen, dtype or tables[0].dtype.newbyteorder("="))
+    require_same_rows(tables)
+    given = tuple(dtypes[name] or table.dtype.newbyteorder("=") for name, table in x.items())
+    return Rows((*x.values(),), (*y.values(),), weights, np.arange(count, dtype=np.int64), given)
 
 
-def _holds_floats(x: Any) -> bool:
-    sample = getattr(x, "iloc", x)[:1] if getattr(x, "shape", ()) else x
-    return as_numbers(sample, "x").dtype.kind == "f"
+def _holds_floats(x: Any, name: str) -> bool:
+    sample = getattr(x, "iloc", x)[:1] if getattr(x, "shape", ()) and not is_sparse(x) else x
+    return bool(as_table(sample, name).dtype.kind == "f")
+
+
+def _input_table(data: Any, name: str, dtype: np.dtype[Any] | None) -> Table:
+    """A sparse matrix stays one. Like a memory map, it is converted a few batches at a time."""
+    if not is_sparse(data):
+        return _table(data, name, dtype)
+    table = as_table(data, name)
+    if dtype is not None:
+        require_exact(table, dtype, name)
+        with np.errstate(over="ignore"):
+            table = table.astype(dtype, copy=False)
+    require_finite(table, name)
+    return table
 
 
 def _table(data: Any, name: str, dtype: np.dtype[Any] | None) -> Array:
@@ -92,7 +141,7 @@ def _is_mapped(array: Any) -> bool:
 
 
 def split(rows: Rows, fraction: float, seed: int, has_classes: bool) -> tuple[Rows, Rows]:
-    """Training and validation rows. Each class is split in the same proportion."""
+    """Training and validation rows. Each class of the first target is split in proportion."""
     count = len(rows.chosen)
     if not 0 < fraction < 1 or count < 2:
         raise ValueError(
@@ -103,14 +152,14 @@ def split(rows: Rows, fraction: float, seed: int, has_classes: bool) -> tuple[Ro
     rng = np.random.default_rng([seed, 1])
     order = rng.permutation(count)
     # One row from each equal stretch of the rows sorted by target is spread like the targets.
-    targets = rows.tables[1].reshape(count, -1)
+    targets = rows.y[0].reshape(count, -1)
     keys = targets[:, 0] if targets.shape[1] == 1 else targets.argmax(axis=1)
     by_target = order[np.argsort(keys[order], kind="stable")]
     is_held = np.zeros(count, bool)
     edges = np.arange(held_out + 1) * count // held_out
     is_held[by_target[rng.integers(edges[:-1], edges[1:])]] = True
     if has_classes:  # take back a row of any class that training lacks, and give up another
-        is_idle = rows.tables[2] == 0 if len(rows.tables) > 2 else np.zeros(count, bool)
+        is_idle = np.zeros(count, bool) if rows.weights is None else rows.weights == 0
         order = order[np.lexsort((is_held[order], is_idle[order]))]
         spare = np.delete(order, _first_of_each_class(targets, order))
         is_held = np.isin(rows.chosen, spare[np.argsort(~is_held[spare], kind="stable")][:held_out])

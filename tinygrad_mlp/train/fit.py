@@ -12,6 +12,7 @@ from tinygrad_mlp.nn.losses import LOSSES, softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.random import RandomStream
 from tinygrad_mlp.nn.schema import schema_after_fit
+from tinygrad_mlp.nn.tuples import inputs_in, targets_in
 from tinygrad_mlp.optim import Adam, Optimizer
 from tinygrad_mlp.train.dataset import Rows, load_rows, split
 from tinygrad_mlp.train.history import History
@@ -51,6 +52,7 @@ def fit(
 ) -> History:
     """Train `model` so that `loss(model(x), y)` falls, and return the History.
 
+    x, y: a table each, or tuples of them: `loss(model(*x), y)`. An x may be a sparse matrix.
     optimizer: Adam by default. Passing the same one again continues the same run.
     batch_size: rows per step, or None for all. The last batch of an epoch may be short.
     seed: fixes the shuffling, the validation split, and any Dropout that has no seed of its own.
@@ -93,7 +95,7 @@ def fit(
     with _in_training_mode(model), ExitStack() as undo:
         # If the data is refused, which the first epoch may yet do, everything is put back.
         undo.callback(setattr, model, "data_schema", model.data_schema)
-        model.data_schema = schema_after_fit(model, x, y, loss)
+        model.data_schema = schema_after_fit(model, inputs_in(x, model), targets_in(y, loss), loss)
         step = Step(model, loss, optimizer)
         task = Task(model, loss, _load(step, x, y, sample_weight))
         training, validation = _hold_out(step, task, validation_data, validation_fraction, run_seed)
@@ -101,7 +103,7 @@ def fit(
         weighting = Weighting(task, class_weight, training)
         training = weighting.apply(training, step.dtype)
         validation = validation and weighting.apply(validation, step.dtype)
-        if any(rows and len(rows.tables) > 2 for rows in (training, validation)):
+        if any(rows and rows.weights is not None for rows in (training, validation)):
             step = Step(model, WeightedLoss(weighting.loss), optimizer)
         scorer = Scorer(task, step.loss, weighting, metrics, training, validation)
         scorer.check()
@@ -117,6 +119,8 @@ def fit(
             with closing(loop):
                 _run(loop, scorer, stopping, callback, epochs)
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                error.history = history  # type: ignore[attr-defined]
             is_refusal = isinstance(error, Exception) and not isinstance(error, DivergenceError)
             if history.loss or not is_refusal:
                 undo.pop_all()
@@ -159,10 +163,11 @@ def _run(
 
 def _load(step: Step, x: Any, y: Any, weights: Any = None, *, prefix: str = "") -> Rows:
     schema = step.model.data_schema
-    x, y = schema.match_x(x, f"{prefix}x"), schema.match_y(y, f"{prefix}y")
-    rows = load_rows(x, y, weights, step.dtype, step.takes_floats, prefix)
+    inputs = schema.match_inputs(inputs_in(x, step.model), f"{prefix}x")
+    targets = schema.match_targets(targets_in(y, step.loss), f"{prefix}y")
+    rows = load_rows(inputs, targets, weights, step.dtype, step.takes_floats, prefix)
     if not hasattr(y, "dtype") and getattr(step.loss, "func", step.loss) in LOSSES:
-        require_exact(y, step.dtype, f"{prefix}y")  # the loss may get these integers as floats
+        require_exact(targets[0], step.dtype, f"{prefix}y")  # the loss may get them as floats
     return rows
 
 

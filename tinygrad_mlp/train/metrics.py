@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.trees import Tree, leaves, rebuild
 from tinygrad_mlp.nn.losses import mae, mse
 from tinygrad_mlp.train.task import Task
 from tinygrad_mlp.train.weights import options_of
@@ -105,11 +106,17 @@ class UsersMetric(Metric):
         self._chunks.append((outputs, targets) if weights is None else (outputs, targets, weights))
 
     def result(self) -> float:
-        outputs, targets, *weights = map(np.concatenate, zip(*self._chunks, strict=True))
+        outputs, targets, *weights = concatenated(self._chunks)
         if weights and "sample_weight" in options_of(self._function):
-            per_row = weights[0].reshape(len(targets), -1).mean(axis=1)
+            per_row = weights[0].reshape(len(weights[0]), -1).mean(axis=1)
             return float(self._function(outputs, targets, sample_weight=per_row))
         return float(self._function(outputs, targets))
+
+
+def concatenated(chunks: list[Tree]) -> Tree:
+    """Arrays, or tuples of them, joined along their rows."""
+    columns = zip(*map(leaves, chunks), strict=True)
+    return rebuild(chunks[0], [np.concatenate([*map(np.atleast_1d, parts)]) for parts in columns])
 
 
 _METRICS: dict[str, type[Metric]] = {
@@ -123,7 +130,14 @@ _METRICS: dict[str, type[Metric]] = {
 
 def new_metric(metric: Any, task: Task) -> Metric:
     """An empty Metric, given its name or the user's function."""
-    return UsersMetric(metric) if callable(metric) else _METRICS[metric](task)
+    if callable(metric):
+        return UsersMetric(metric)
+    if task.has_tuples:
+        raise ValueError(
+            f"The metric {metric!r} needs one output and one y. With several, pass a function "
+            "(outputs, y) that picks the pair to score."
+        )
+    return _METRICS[metric](task)
 
 
 def named_metrics(metrics: Any) -> dict[str, Any]:

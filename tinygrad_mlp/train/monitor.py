@@ -12,18 +12,21 @@ from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import wrap
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import no_grad, predicting
+from tinygrad_mlp.engine.trees import Tree, map_leaves
+from tinygrad_mlp.nn.data import row_size
 from tinygrad_mlp.nn.losses import LOSSES
+from tinygrad_mlp.nn.tuples import lone_or_tuple
 from tinygrad_mlp.staging.jit import Jitted
 from tinygrad_mlp.train.checkpoint import Checkpoint
 from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.history import History
-from tinygrad_mlp.train.metrics import HIGHER_IS_BETTER, named_metrics, new_metric
+from tinygrad_mlp.train.metrics import HIGHER_IS_BETTER, concatenated, named_metrics, new_metric
 from tinygrad_mlp.train.step import Loss
 from tinygrad_mlp.train.task import Task
 from tinygrad_mlp.train.weights import Weighting
 
 # From some rows to their outputs; and their loss, if the targets and weights are given.
-Evaluate = Callable[[Rows, Array, list[Array]], tuple[Array, Any]]
+Evaluate = Callable[[Rows, Array, list[Array]], tuple[Tree, Any]]
 _CHUNK_ELEMENTS = 1 << 20  # of inputs, or of outputs
 
 
@@ -43,10 +46,10 @@ class Scorer:
         names = ["loss", *self.metrics]
         model, loss = self.task.model, self.loss
 
-        def evaluate(x: Array, *given: Array) -> tuple[Any, Any]:
-            outputs = value_of(model(x))
-            outputs = outputs if outputs.ndim else outputs.reshape(1)
-            return outputs, loss(wrap(outputs), *given) if given else None
+        def evaluate(inputs: tuple[Array, ...], *given: Any) -> tuple[Tree, Any]:
+            outputs = map_leaves(value_of, model(*inputs))
+            outputs = outputs.reshape(1) if getattr(outputs, "ndim", 1) == 0 else outputs
+            return outputs, loss(map_leaves(wrap, outputs), *given) if given else None
 
         self._jitted = Jitted(evaluate, "auto")
         self.names = names + [f"val_{name}" for name in names if self.validation]
@@ -58,10 +61,10 @@ class Scorer:
     def check(self) -> None:
         """Refuse data that cannot be scored before any training, with zeros for the outputs."""
 
-        def with_zeros(rows: Rows, chunk: Array, given: list[Array]) -> tuple[Array, Any]:
-            first = self.task.model.predict_raw(rows.inputs(chunk[:2]))
-            outputs = np.zeros((len(chunk), *first.shape[1:]), first.dtype)
-            return outputs, self.loss(wrap(outputs), *given) if given else None
+        def with_zeros(rows: Rows, chunk: Array, given: list[Array]) -> tuple[Tree, Any]:
+            first = self.task.model.predict_raw(lone_or_tuple(rows.inputs(chunk[:2])))
+            outputs = map_leaves(lambda a: np.zeros((len(chunk), *a.shape[1:]), a.dtype), first)
+            return outputs, self.loss(map_leaves(wrap, outputs), *given) if given else None
 
         ours = {name: metric for name, metric in self.metrics.items() if not callable(metric)}
         self._scores(ours, self.task.function in LOSSES, with_zeros)
@@ -85,7 +88,7 @@ class Scorer:
         tallies = {name: new_metric(metric, self.task) for name, metric in metrics.items()}
         loss = 0.0
         with no_grad(), np.errstate(all="ignore"):
-            for chunk in _chunks(rows.chosen, self.task.first_output.size):
+            for chunk in _chunks(rows.chosen, self.task.output_size):
                 targets, *weights = given = [*rows.targets(chunk)]
                 outputs, chunk_loss = evaluate(rows, chunk, given if with_loss else [])
                 if with_loss:
@@ -99,8 +102,8 @@ class Scorer:
 
     def _evaluated(
         self, rows: Rows, chunk: Array, given: list[Array], expected: int
-    ) -> tuple[Array, Any]:
-        pieces = _chunks(chunk, rows.tables[0][0].size)
+    ) -> tuple[Tree, Any]:
+        pieces = _chunks(chunk, sum(map(row_size, rows.x)))
         token = predicting.set(True)
         try:
             if len(pieces) == 1:
@@ -108,8 +111,8 @@ class Scorer:
             parts = [self._jitted.call((rows.inputs(x),), {}, expected)[0] for x in pieces]
         finally:
             predicting.reset(token)
-        outputs = np.concatenate(parts)
-        return outputs, self.loss(wrap(outputs), *given) if given else None
+        outputs = concatenated(parts)
+        return outputs, self.loss(map_leaves(wrap, outputs), *given) if given else None
 
 
 def _chunks(chosen: Array, width: int) -> list[Array]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.engine.trees import leaves
+from tinygrad_mlp.nn.data import row_size
 from tinygrad_mlp.staging.compiled import Compiled
 from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.step import Step
@@ -40,14 +42,14 @@ class Runner:
             self.compiled.release_tensors()
 
     def _run_converted(self, order: Array, first: int, count: int) -> Array:
-        """Convert the next few batches of a memory map, and run them as a short epoch."""
+        """Convert a few batches of a memory map or a sparse matrix, and run them as an epoch."""
         size, (epoch, batch) = self._batch_size, divmod(first, self._per_epoch)
-        fitting = _CONVERTED_AT_ONCE // (size * sum(table[0].size for table in self._rows.tables))
+        fitting = _CONVERTED_AT_ONCE // (size * sum(map(row_size, self._rows.tables)))
         count = max(1, min(count, fitting, self._per_epoch - batch))
         rows = order[epoch, batch * size : (batch + count) * size]
         # Native code expects each epoch to end in the short batch, even if it stops before that.
         in_turn = np.arange(len(rows) // size * size + self._short, dtype=np.int64) % len(rows)
-        return self._run(self._rows.batch(rows), in_turn[None], 0, count)
+        return self._run(leaves(self._rows.batch(rows)), in_turn[None], 0, count)
 
     def _run(self, tables: Sequence[Array], order: Array, first: int, count: int) -> Array:
         compiled = self.compiled
@@ -62,7 +64,7 @@ class Runner:
             done = native.loop(compiled.executable.arena, tables, order, first, losses)
             if done < count and math.isfinite(losses[done]):
                 rows = self._rows_of_batch(order, first + done)
-                self.step.raise_failed_check([table[rows] for table in tables])
+                self.step.raise_failed_check(self._rows.as_batch([table[rows] for table in tables]))
         return losses[: done + 1].astype(np.float64)
 
     def _rows_of_batch(self, order: Array, number: int) -> Array:
@@ -82,10 +84,10 @@ class Runner:
 
     def _take_step(self, tables: Sequence[Array], rows: Array) -> float:
         if self.compiled is None:
-            return float(self.step(*[table.take(rows, 0) for table in tables]))
+            return float(self.step(*self._rows.as_batch([table.take(rows, 0) for table in tables])))
         inputs, run, (loss,) = self.compiled.routines[len(rows) != self._batch_size]
         for table, place in zip(tables, inputs, strict=True):
             table.take(rows, 0, place, "clip")  # any mode but "raise" writes straight to `place`
         if run():
-            self.step.raise_failed_check(inputs)
+            self.step.raise_failed_check(self._rows.as_batch(inputs))
         return float(loss)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from tinygrad_mlp import extras
 from tinygrad_mlp.engine.core import Tensor
-from tinygrad_mlp.engine.dispatch import Array, Value
+from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.engine.graph import ancestors
 from tinygrad_mlp.engine.mode import in_step, recording, setting
 from tinygrad_mlp.engine.ownership import private_copy
@@ -61,8 +61,8 @@ class Step:
         self._weights[:] = [t for t in found if t.is_declared and t not in is_trained]
         self._computed = [tensor for tensor in found if not tensor.is_leaf]
 
-    def evaluate(self, *batch: Value) -> Tensor:
-        loss = self.loss(self.model(batch[0]), *batch[1:])
+    def evaluate(self, inputs: Sequence[Value], *targets: Value) -> Tensor:
+        loss = self.loss(self.model(*inputs), *targets)
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise ValueError(
                 "The loss does not depend on any weight that can be trained. Unfreeze a weight, "
@@ -72,7 +72,8 @@ class Step:
             raise ValueError(f"The loss must be one number, not shape {loss.shape}. Take its mean.")
         return loss
 
-    def __call__(self, *batch: Value) -> Value:
+    def __call__(self, *batch: Any) -> Value:
+        """`batch` is the model's arguments in a tuple, y, and perhaps the rows' weights."""
         before = [t.value if t.writer is None else private_copy(t.value) for t in self._buffers]
         tokens = recording.set(True), in_step.set(True)
         try:
@@ -101,7 +102,7 @@ class Step:
         for tensor in (*self._weights, *self.optimizer.params):
             tensor.origin.grad = None
 
-    def raise_failed_check(self, batch: Sequence[Array]) -> NoReturn:
+    def raise_failed_check(self, batch: Sequence[Any]) -> NoReturn:
         """Compiled code can only say that a check failed. Run eagerly, the check says why."""
         with setting(recording, True), setting(in_step, True):
             self.evaluate(*batch)

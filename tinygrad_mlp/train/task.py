@@ -9,8 +9,10 @@ import numpy as np
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import no_grad
+from tinygrad_mlp.engine.trees import Tree, leaves
 from tinygrad_mlp.nn.losses import CROSS_ENTROPIES, LOSSES, softmax_cross_entropy
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.tuples import lone_or_tuple
 from tinygrad_mlp.train.dataset import Rows
 from tinygrad_mlp.train.step import Loss
 
@@ -34,10 +36,24 @@ class Task:
         return self.loss.keywords if isinstance(self.loss, partial) else {}
 
     @cached_property
+    def sample_outputs(self) -> Tree:
+        """Those of two rows, since a `squeeze` in the model would drop the axis of a single one."""
+        return self.model.predict_raw(lone_or_tuple(self.rows.inputs(slice(2))))
+
+    @property
+    def has_tuples(self) -> bool:
+        """Whether there are several outputs or targets. Only the loss knows how they pair up."""
+        return len(self.rows.y) > 1 or not isinstance(self.sample_outputs, np.ndarray)
+
+    @cached_property
+    def output_size(self) -> int:
+        """How many numbers the model makes of a row."""
+        return sum(np.atleast_1d(output)[:1].size for output in leaves(self.sample_outputs))
+
+    @cached_property
     def first_output(self) -> Array:
-        """The model's output for the first row, as a batch."""
-        # Of two rows, since a `squeeze` in the model would drop the axis of a single one.
-        return np.atleast_1d(self.model.predict_raw(self.rows.inputs(slice(2))))[:1]
+        """The model's lone output for the first row, as a batch."""
+        return np.atleast_1d(self.sample_outputs)[:1]
 
     @property
     def is_yes_or_no(self) -> bool:
@@ -56,9 +72,11 @@ class Task:
 
     @property
     def has_classes(self) -> bool:
-        y = self.rows.tables[1]
+        y = self.rows.y[0]
         if self.function in CROSS_ENTROPIES:
             return True
+        if self.has_tuples:
+            return self.model.data_schema.targets == "classes"
         if self.model.data_schema.targets == "values":
             return bool(y.size == len(y) and np.all(abs(y) == 1))
         return bool(y.max() < self.classes)
@@ -69,7 +87,7 @@ class Task:
 
         Outputs are scores if the loss wants them below 0 for "no".
         """
-        if self.function in CROSS_ENTROPIES or self.rows.tables[1].min() < 0:
+        if self.function in CROSS_ENTROPIES or self.rows.y[0].min() < 0:
             return 0.0
         if self.function in LOSSES:
             return 0.5
@@ -82,4 +100,4 @@ class Task:
     def _loss_at(self, output: float, label: int) -> float:
         outputs = Tensor(np.full_like(self.first_output, output))
         with no_grad(), np.errstate(all="ignore"):
-            return float(np.mean(self.loss(outputs, np.full_like(self.rows.tables[1][:1], label))))
+            return float(np.mean(self.loss(outputs, np.full_like(self.rows.y[0][:1], label))))

@@ -62,10 +62,15 @@ class Weighting:
         if self._is_in_loss:
             self._per_class = np.asarray(class_weights(own, task.classes))
         if class_weight is not None:
+            if task.has_tuples:
+                raise ValueError(
+                    "class_weight needs one output and one y. With several, pass it to the "
+                    "cross-entropy inside your loss, or use sample_weight."
+                )
             given = self._weights_of_classes(class_weight, training)
             self._per_class = given if self._per_class is None else given * self._per_class
             # With one whole label to a row, a class's weight is just the weight of its rows.
-            y = training.tables[1]
+            y = training.y[0]
             is_whole = y.ndim == 1 and y.dtype.kind != "f"
             is_plain = is_whole and not task.keywords.get("label_smoothing")
             if self._is_in_loss or (task.function in CROSS_ENTROPIES and not is_plain):
@@ -73,16 +78,16 @@ class Weighting:
 
     def apply(self, rows: Rows, dtype: DTypeLike) -> Rows:
         """`rows` with the weights that their losses are multiplied by."""
-        x, y, *given = rows.tables
-        if not given and self._per_class is None:
+        if rows.weights is None and self._per_class is None:
             return rows
-        weights = given[0] if given else np.ones(len(y))
+        y = rows.y[0]
+        weights = np.ones(len(y)) if rows.weights is None else rows.weights
         totals = self._times_class_weights(weights, y)
         mean = totals[rows.chosen].mean()
         if not mean > 0:
             raise ValueError("All the weights are zero. Give at least one row a positive weight.")
         weights = (weights if self._is_in_loss else totals) / (1 if self.is_summed else mean)
-        return replace(rows, tables=(x, y, weights.astype(dtype)))
+        return replace(rows, weights=weights.astype(dtype))
 
     def counts(self, y: Array, weights: Array) -> Array:
         """How much each of these rows, or each answer in it, counts in a metric."""
@@ -106,9 +111,9 @@ class Weighting:
             return np.asarray(class_weights(class_weight, classes))
         if class_weight != "balanced":
             raise ValueError(f'class_weight is "balanced", a dict or a list, not {class_weight!r}.')
-        _, y, *given = rows.tables
+        y = rows.y[0]
         weights = np.zeros(len(y))
-        weights[rows.chosen] = given[0][rows.chosen] if given else 1
+        weights[rows.chosen] = 1 if rows.weights is None else rows.weights[rows.chosen]
         if self._task.has_probabilities(y):
             counts = np.tensordot(weights, y, 1).reshape(-1, classes).sum(axis=0)
         elif self._task.is_yes_or_no:
