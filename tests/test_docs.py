@@ -19,7 +19,11 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [module.name for module in pkgutil.walk_packages(tg.__path__, "tinygrad_mlp.")]
 OPTIONAL = ("torch", "dask")
-LEAST_ACCURACY = {"iris": {"training": 97, "held-out": 90}, "digits": {"held-out": 96}}
+LEAST_ACCURACY = {
+    "iris": {"training": 97, "held-out": 90},
+    "digits": {"held-out": 96},
+    "table_to_onnx": {"test": 95},
+}
 
 
 def python_blocks(page):
