@@ -69,7 +69,7 @@ def test_each_layer_after_training(ids, dtype, path):
         tg.LayerNorm(6, dtype=dtype),
     )
     tg.fit(model, ids[:64], ids[:64, 0], epochs=3, seed=0, backend="eager")
-    assert_agrees(model, path, ids)
+    assert_agrees(model, path, ids, sizes=(0, 1, 9, 1500))
     assert "layers.0.weight" in [weight.name for weight in onnx.load(path).graph.initializer]
 
 

@@ -147,7 +147,7 @@ class _Writer(_Graph):
         for name, var in program.outputs.items():
             value = self._value(var, var.dtype)
             for zero in verdicts:  # a runtime skips whatever no output needs
-                value = self.node("Gather", self.node("Unsqueeze", value, self.numbers([0])), zero)
+                value = self._gated(value, zero)
             self.nodes.append(helper.make_node("Identity", [value], [name], name))
 
     def _check(self, condition: Var, owner: str) -> str:
@@ -218,11 +218,7 @@ class _Writer(_Graph):
             case "broadcast_to":
                 return self.node("Expand", self._value(first, dtype), self.numbers(step.shape))
             case "transpose":
-                x = self._value(first, dtype)
-                x = self.node("Transpose", x, perm=settings["axes"]) if step.ndim > 1 else x
-                # A sum of one term keeps ONNX Runtime from fusing this into a product: up to 1.24
-                # at least, it then finds that it has no float64 kernel for that.
-                return self.node("Sum", x) if dtype == _DOUBLE else x
+                return self._transpose(self._value(first, dtype), settings["axes"])
             case "concatenate":
                 parts = (self._value(part, dtype) for part in step.args)
                 return self.node("Concat", *parts, axis=settings["axis"])
@@ -234,6 +230,16 @@ class _Writer(_Graph):
                 zeros = self.node("Expand", zero, self.numbers(step.shape))
                 return self.node("ScatterElements", zeros, places, values, reduction="add")
         raise no_counterpart(f"the op {step.op.name}", step.site)
+
+    def _transpose(self, x: str, axes: Sequence[int]) -> str:
+        x = self.node("Transpose", x, perm=axes) if len(axes) > 1 else x
+        # ONNX Runtime would fuse this into a product and, up to 1.24 at least, then find that it
+        # has no float64 kernel for the two.
+        return self._gated(x, self.numbers(0)) if self.dtypes[x] == _DOUBLE else x
+
+    def _gated(self, value: str, zero: str) -> str:
+        """The same value, by way of a lookup that a runtime cannot optimize away."""
+        return self.node("Gather", self.node("Unsqueeze", value, self.numbers([0])), zero)
 
     def _index(self, step: Var) -> str:
         x, key = self._value(step.args[0], step.dtype), step.settings["key"]
