@@ -117,7 +117,7 @@ class Tracer(NumpyLike):
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         refuse(
             "turning a value into an ndarray",
-            "Write np.take(array, t) for array[t] and array @ t for array.dot(t), and leave out "
+            "Write tg.Tensor(array)[t] for array[t] and array @ t for array.dot(t), and leave out "
             "np.asarray and .numpy()",
         )
 

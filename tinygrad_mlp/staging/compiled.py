@@ -10,6 +10,7 @@ from tinygrad_mlp.compiler.executable import (
     Code,
     Executable,
     NativeUnavailableError,
+    collector_paused,
     compile_programs,
 )
 from tinygrad_mlp.compiler.program import Program
@@ -30,6 +31,7 @@ class _Build(NamedTuple):
     used: list[int]  # the positions of the Tensors that it reads or updates
 
 
+@collector_paused()
 def _build(staged: Staged, backend: str, in_bursts: bool) -> _Build:
     (first, *others), count = staged.traces, len(staged.guard.tensors)
     if (key := (backend, in_bursts, *others)) not in first.builds:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.compiler.executable import collector_paused
 from tinygrad_mlp.compiler.program import Program
 from tinygrad_mlp.compiler.trace import TraceError, Tracer, refuse
 from tinygrad_mlp.engine.conversions import value_of
@@ -86,7 +87,8 @@ def stage(
     Side effects may stop only for a back end that the user has named.
     """
     try:
-        return _stage(fn, calls, numbers, effects_may_stop)
+        with collector_paused():
+            return _stage(fn, calls, numbers, effects_may_stop)
     except TraceError as error:
         if effects_may_stop:
             error.args = (f'{error} Or run the code as it is, with backend="eager".',)
