@@ -13,14 +13,14 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import NumpyLike, Value
 
-_FLOAT32_TERMS = 1024  # a running total of this many is off by 3e-5 at the very worst
+FLOAT32_TERMS = 1024  # a running total of this many is off by 3e-5 at the very worst
 _FLOAT64 = np.dtype(np.float64)
 _add_up: Callable[..., Value] = np.add.reduce
 
 
 def accumulator(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
     """The dtype in which to keep a running total of this many numbers of `dtype`."""
-    is_too_narrow = dtype.char == "e" or (dtype.char == "f" and terms > _FLOAT32_TERMS)
+    is_too_narrow = dtype.char == "e" or (dtype.char == "f" and terms > FLOAT32_TERMS)
     return _FLOAT64 if is_too_narrow else dtype
 
 
@@ -29,15 +29,14 @@ def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Val
     if isinstance(array, NumpyLike):  # a Tensor's sum comes back here, and so does a program's
         return array.sum(axis=axes, keepdims=keepdims)
 
-    dtype, shape = array.dtype, array.shape
-    is_small_matrix = len(shape) == 2 and shape[0] <= _FLOAT32_TERMS and array.size <= 1 << 14
-    if is_small_matrix and axes == (0,) and dtype.char in "fd":
-        total = _ones(shape[0], dtype).dot(array)  # several times quicker than a reduction
+    dtype, size = array.dtype, array.size
+    is_small_matrix = axes == (0,) and array.ndim == 2 and size <= 1 << 14
+    if is_small_matrix and (ones := _ones(len(array), dtype)) is not None:
+        total = ones.dot(array)  # several times quicker than a reduction
         return total[None] if keepdims else total
 
-    is_long = accumulator(dtype, array.size) is not dtype
-    if is_long and not _is_added_in_pairs(array, axes):
-        wide = accumulator(dtype, math.prod([shape[axis] for axis in axes]))
+    if accumulator(dtype, size) is not dtype and not _is_added_in_pairs(array, axes):
+        wide = accumulator(dtype, math.prod([array.shape[axis] for axis in axes]))
         return _add_up(array, axes, wide, keepdims=keepdims).astype(dtype, copy=False)
     return _add_up(array, axes, keepdims=keepdims)
 
@@ -45,16 +44,16 @@ def sum_over(array: Value, axes: tuple[int, ...], keepdims: bool = False) -> Val
 def is_long_product(x: Value, y: Value) -> bool:
     """Whether BLAS would keep a long running total for these matrices, as it does with a vector."""
     terms, columns = y.shape
-    if terms <= _FLOAT32_TERMS or min(x.shape[0], columns) != 1:
+    if terms <= FLOAT32_TERMS or min(x.shape[0], columns) != 1:
         return False
     return bool(x.dtype == y.dtype == np.float32 and x.shape[1] == terms)
 
 
 def long_product(x: Value, y: Value) -> Value:
     """`x @ y`, from blocks of terms whose totals are added in float64."""
-    count, rest = divmod(len(y), _FLOAT32_TERMS)
-    left = x[:, rest:].reshape(len(x), count, _FLOAT32_TERMS).swapaxes(0, 1)
-    right = y[rest:].reshape(count, _FLOAT32_TERMS, y.shape[1])
+    count, rest = divmod(len(y), FLOAT32_TERMS)
+    left = x[:, rest:].reshape(len(x), count, FLOAT32_TERMS).swapaxes(0, 1)
+    right = y[rest:].reshape(count, FLOAT32_TERMS, y.shape[1])
     return (_add_up(left @ right, 0, _FLOAT64) + x[:, :rest] @ y[:rest]).astype(x.dtype)
 
 
@@ -65,4 +64,4 @@ def _is_added_in_pairs(array: Value, axes: tuple[int, ...]) -> bool:
 
 @lru_cache(8)
 def _ones(length: int, dtype: np.dtype[Any]) -> Value:
-    return np.ones(length, dtype)
+    return np.ones(length, dtype) if length <= FLOAT32_TERMS and dtype.char in "fd" else None
