@@ -4,6 +4,7 @@ python benchmarks/interfaces.py [prediction] [transforms] [startup] [auto]
 """
 
 import os
+import runpy
 import secrets
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import tracemalloc
 import warnings
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import harness
 import numpy as np
@@ -44,6 +46,26 @@ def prediction():
             harness.print_row(work.name, rows, ours[0], theirs[0], ratio, ours[1], theirs[1])
 
 
+def _example(name, xp):
+    """The loss of one of the examples as it stands, with `xp` for its NumPy; and a point."""
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+    if name == "gaussian_process":
+        loss, (x, y), point = (
+            example["negative_log_likelihood"],
+            example["observations"](20),
+            np.zeros(3),
+        )
+        data = {"x": x, "y": y}
+    else:
+        loss, data, point = (
+            example["misfit"],
+            {"counts": example["observations"]()},
+            np.full(4, -1.0),
+        )
+    loss.__globals__["np"] = xp
+    return partial(loss, **data), point
+
+
 def _transform(tool, transform, name):
     if tool == "ours":
         import tinygrad_mlp as library
@@ -54,12 +76,13 @@ def _transform(tool, transform, name):
         import autograd.numpy as xp
     rng = np.random.default_rng(0)
     a, labels, point = rng.normal(size=(20, 6)), rng.choice([-1.0, 1.0], 20), rng.normal(size=6)
-    function = {
+    functions = {
         "Rosenbrock": lambda x: xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2),
         "logistic loss": lambda w: xp.mean(xp.log(1 + xp.exp(-labels * (a @ w)))) + xp.sum(w * w),
         "tanh layer": lambda x: xp.tanh(a @ x + 1),
         "softmax": lambda x: xp.exp(x) / xp.sum(xp.exp(x)),
-    }[name]
+    }
+    function, point = (functions[name], point) if name in functions else _example(name, xp)
     transformed = getattr(library, transform)(function)
     return harness.seconds_per_call(transformed, point) * 1e6, transformed(point)
 
@@ -67,7 +90,8 @@ def _transform(tool, transform, name):
 def transforms():
     harness.print_header("Microseconds per call", "", "of", "ours", "autograd", "times as fast")
     scalar, vector = ["Rosenbrock", "logistic loss"], ["tanh layer", "softmax"]
-    for transform, names in (("grad", scalar), ("jacobian", vector), ("hessian", scalar)):
+    programs = [*scalar, "gaussian_process", "predator_prey"]
+    for transform, names in (("grad", programs), ("jacobian", vector), ("hessian", scalar)):
         for name in names:
             (ours, result), (theirs, expected) = (
                 harness.in_own_process(_transform, tool, transform, name) for tool in ("ours", "ag")

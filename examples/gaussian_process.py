@@ -14,7 +14,7 @@ NOISE = 0.1
 
 def kernel(log_settings: Any, a: np.ndarray, b: np.ndarray) -> Any:
     amplitude, length = np.exp(log_settings[:2])
-    return amplitude**2 * np.exp(-0.5 * np.subtract.outer(a, b) ** 2 / length**2)
+    return amplitude**2 * np.exp(-0.5 * (a[:, None] - b) ** 2 / length**2)
 
 
 def noisy_kernel(log_settings: Any, x: np.ndarray) -> Any:

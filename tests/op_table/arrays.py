@@ -93,6 +93,7 @@ ROWS = {
             (2, "linear_ramp", {"end_values": (1, -1)}),
         ),
         case(lambda x: np.pad(x, 2), (0,)),
+        case(lambda x, fill: np.pad(x, 1, constant_values=fill), (2, 2), ()),
     ],
     "roll": [
         *calls(np.roll, (3, 4), (1,), (-5, 1), ((1, 2), (0, -1)), (1, (0, 1)), ((1, 1), 0), (0, 0)),
@@ -123,6 +124,23 @@ ROWS = {
     "vsplit": [case(lambda x: joined(np.vsplit(x, [1])), (3, 2))],
     "dsplit": [case(lambda x: joined(np.dsplit(x, 2)), (2, 1, 2))],
     "broadcast_arrays": [case(lambda x, y: joined(np.broadcast_arrays(x, y)), (2, 1), (3,))],
+    "block": [
+        case(lambda a, b: np.block([[a, b], [b.T, 1]]), (2, 2), (2, 1)),
+        case(lambda a, b: np.block([a, b]), (), (2,)),
+    ],
+    "apply_along_axis": [
+        case(lambda x: np.apply_along_axis(np.sum, 0, x), (2, 3)),
+        case(lambda x: np.apply_along_axis(np.diag, 1, x, k=1), (2, 2, 1)),
+    ],
+    "bincount": [case(lambda w: np.bincount([2, 0, 2], w, minlength=4), (3,))],
+    **{
+        fn.__name__: [case(lambda x, fn=fn: x[fn(x)], (3, 3))]
+        for fn in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from)
+    },
+    **{
+        fn.__name__: [case(lambda x, fn=fn: x * fn(x), (2,))]
+        for fn in (np.iscomplexobj, np.isrealobj)
+    },
     # Windows
     "sliding_window_view": [
         *calls(sliding_window_view, (6,), (2,), (5,), (6,), ((2, 3), (0, 0))),
@@ -191,6 +209,7 @@ ROWS = {
         *each(np.polyval, [(3,), (2, 2)], [(1,), ()], [(0,), (2,)]),
         case(lambda x: np.polyval([1, -2, 0.5], x), (3,)),
     ],
+    "vander": calls(np.vander, (3,), (), (4, True)),
     "diff": [case(lambda x, y: np.diff(x, prepend=y, append=x[:, :1]), (2, 3), ())],
     "trapezoid": [
         *calls(np.trapezoid, (3, 4), (), ({"dx": 0.5, "axis": 0},)),

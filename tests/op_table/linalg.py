@@ -45,6 +45,7 @@ ROWS = {
         *([(3, 3), (3,)], [(3, 3), (3, 2)], [(2, 2, 2), (2,)], [(2, 1, 2, 2), (3, 2, 1)]),
         [(0, 0), (0,)],
     ),
+    "solve_vector": _on_matrices(linalg.solve, [(2, 2), (2,)]),
     "inv": _on_matrices(linalg.inv, *SQUARE),
     "det": [*each(linalg.det, *SQUARE), case(lambda x: linalg.det(x * np.int8([1, 1, 0])), (3, 3))],
     "cofactors": _on_matrices(cofactors, [(3, 3)], [(2, 2, 2)], oracle=_minors),
@@ -71,6 +72,11 @@ ROWS = {
     "svd_factors": SVD[:1],
     "svdvals": _on_matrices(linalg.svdvals, *OBLONG),
     "norm": calls(linalg.norm, (3, 2, 2), (2, (2, 0)), (-2, (0, 1), True), ("nuc", (1, 2))),
+    "vector_norm": calls(
+        linalg.vector_norm, (2, 3, 2), (), ({"axis": (0, 2), "ord": 1, "keepdims": True},)
+    ),
+    "matrix_norm": calls(linalg.matrix_norm, (2, 3, 2), (), ({"ord": 2},)),
+    "diagonal": calls(np.diagonal, (4, 2), (1,), (-1,), (-3,), (-9,), (2,)),
     "pinv": _on_matrices(linalg.pinv, *OBLONG),
     "lstsq": _on_matrices(
         lambda a, b: joined(linalg.lstsq(a, b)), [(4, 2), (4,)], [(3, 2), (3, 2)], [(2, 3), (2,)]

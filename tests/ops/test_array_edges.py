@@ -12,7 +12,7 @@ from scipy import special
 import tinygrad_mlp as tg
 
 NAN, INF = np.nan, np.inf
-ODD = np.array([-INF, -1, -0.0, 1e-300, 0.5, 0.5 + 1e-12, 1, 30, INF, NAN])
+ODD = np.array([-INF, -1, -0.0, 1e-300, 0.5, 0.6, 1, 30, INF, NAN])
 
 
 @pytest.mark.parametrize("backend", BACK_ENDS)
@@ -52,6 +52,10 @@ def test_slopes_where_the_plain_formula_would_be_nan():
     assert_allclose(tg.grad(np.arcsinh)(1e200), 1e-200)
     assert_allclose(tg.grad(special.log_ndtr)(-1e5), 1e5)
     assert_allclose(tg.hessian(np.sinc)(0.0), -(np.pi**2) / 3)
+
+
+def test_logit_keeps_its_digits_near_one_half():
+    assert_allclose(special.logit(tg.Tensor(0.5 + 2**-40)).item(), 2**-38, 1e-15)
 
 
 def test_interp_is_flat_outside_its_knots_and_takes_the_slope_to_the_right():

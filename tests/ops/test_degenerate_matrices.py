@@ -131,6 +131,13 @@ def test_a_determinant_has_two_derivatives_at_any_rank(a):
     assert_allclose(tg.hessian(linalg.det)(a), tg.hessian(triple_product)(a), atol=1e-13)
 
 
+@pytest.mark.parametrize("n", [3, 20, 150])
+def test_the_cofactors_of_a_matrix_that_is_singular_to_rounding(n):
+    left, right = linalg.qr(np.random.default_rng(n).normal(size=(2, n, n))).Q
+    expected = linalg.det(left @ right.T) * np.outer(left[:, -1], right[:, -1])
+    assert_allclose(tg.grad(linalg.det)(left[:, :-1] @ right[:, :-1].T), expected, atol=1e-12)
+
+
 def test_cofactors_fit_where_the_determinant_does_not():
     assert_allclose(tg.grad(linalg.det)(1e-200 * np.eye(2)), 1e-200 * np.eye(2))
 

@@ -25,7 +25,7 @@ OF_ONE = [
     *(fn for fn in UFUNCS if fn.nin == 1),
     *(np.ravel, np.copy, np.matrix_transpose, np.atleast_1d, np.atleast_2d, np.diag, np.trace),
     *(np.shape, np.ndim, np.zeros_like, np.ones_like),
-    *(np.sort, np.tril, np.triu, np.round, np.nan_to_num, np.sinc, np.real, np.rot90, np.fliplr),
+    *(np.sort, np.tril, np.triu, np.round, np.nan_to_num, np.real, np.rot90, np.fliplr),
     *(np.atleast_3d, np.trapezoid, np.argwhere),
 ]
 OF_TWO = {

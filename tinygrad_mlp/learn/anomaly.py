@@ -23,6 +23,15 @@ _DIVISION = "The divisor is zero or tiny. Add a small number to it, as in x / (y
 _REMEDIES = {
     **dict.fromkeys(("log", "log2", "log10"), _LOGARITHM),
     **dict.fromkeys(("divide", "reciprocal", "remainder", "floor_divide"), _DIVISION),
+    **dict.fromkeys(
+        ("eigh", "svd"),
+        "Repeated eigenvalues or singular values, and singular values of 0, have no derivative, "
+        "nor do their vectors. Add a little noise to the matrix, or use solve or cholesky.",
+    ),
+    **dict.fromkeys(("slogdet", "pinv"), "The matrix is singular. Add a little to its diagonal."),
+    **dict.fromkeys(
+        ("arcsin", "arccos", "arctanh"), "The input must be strictly between -1 and 1. Clip it."
+    ),
     "log1p": "log1p needs an input above -1. Clip the input first.",
     "sqrt": "A square root has no value below zero, and an infinite slope at zero. Write "
     "np.sqrt(x + 1e-12), or use np.linalg.norm or np.std, whose gradient at zero is zero.",

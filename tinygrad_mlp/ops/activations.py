@@ -1,5 +1,6 @@
 """Activation functions. None of them overflows, however large its input."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from tinygrad_mlp.engine.dispatch import Value, as_float
 from tinygrad_mlp.ops import essentials
 from tinygrad_mlp.ops.define import op, ufunc_op
 from tinygrad_mlp.ops.normal import FAR, normal_cdf, normal_density
+
+_LOG_2 = math.log(2)
 
 
 def _sigmoid(x: Value) -> Value:
@@ -60,6 +63,11 @@ logaddexp = ufunc_op(
     np.logaddexp,
     lambda grad, out, x, y: grad * _logaddexp_share(x, y),
     lambda grad, out, x, y: grad * _logaddexp_share(y, x),
+)
+logaddexp2 = ufunc_op(
+    np.logaddexp2,
+    lambda grad, out, x, y: grad * _logaddexp_share(x * _LOG_2, y * _LOG_2),
+    lambda grad, out, x, y: grad * _logaddexp_share(y * _LOG_2, x * _LOG_2),
 )
 
 

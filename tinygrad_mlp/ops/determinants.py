@@ -9,6 +9,12 @@ from tinygrad_mlp.ops.factors import Factorization, SlogdetResult
 from tinygrad_mlp.ops.linalg import identity, inv, nan_where
 from tinygrad_mlp.ops.prod import product_of_others
 
+_WORST_CONDITION = 1e7  # beyond it, the roundings of det and inv may not cancel to 8 digits
+
+
+def _largest(a: Value) -> Value:
+    return abs(a).max(axis=(-2, -1), keepdims=True)
+
 
 def _others(factors: Value) -> Value:
     """Along the last axis, the product of all the other factors."""
@@ -26,7 +32,11 @@ def _cofactors(a: Value) -> Value:
     """`det(a) * inv(a).T`. Where that fails, those of the diagonal matrix of singular values."""
     volume = det(a)[..., None, None]
     is_flat = (abs(volume) < np.finfo(a.dtype).tiny) | np.isinf(volume)
-    regular = np.where(is_flat, 1, volume) * inv(np.where(is_flat, identity(a), a)).mT
+    inverse = inv(np.where(is_flat, identity(a), a))
+    is_flat = is_flat | (
+        _largest(inverse) / _WORST_CONDITION > 1 / np.where(is_flat, 1, _largest(a))
+    )
+    regular = np.where(is_flat, 0, inverse.mT) * np.where(is_flat, 0, volume)
     if not isinstance(is_flat, NumpyLike) and not is_flat.any():  # a traced program does both
         return regular
     u, s, vh, sign = _rotations(np.where(is_flat, a, identity(a)))

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_mlp.engine.dispatch import Array, Value, as_value, implements
+from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, as_float, as_value, implements
 from tinygrad_mlp.engine.patches import Patch
 from tinygrad_mlp.engine.sums import accumulator
 from tinygrad_mlp.ops.define import JoiningOp, op
@@ -49,11 +49,20 @@ class Picked(Patch):
 
     @staticmethod
     def assemble(patches: Sequence[Any]) -> Value:
+        if not any(patch.arrays or isinstance(patch.grad, NumpyLike) for patch in patches):
+            return _add_slices(patches)  # nothing to record, and no index that could repeat
         grads = [patch.grad for patch in patches]
         arrays = [array for patch in patches for array in patch.arrays]
         keys = tuple(patch.key for patch in patches)
         edges = tuple(accumulate((len(patch.arrays) for patch in patches), initial=len(keys)))
         return scatter_add(*grads, *arrays, keys=keys, edges=edges, shape=patches[0].shape)
+
+
+def _add_slices(patches: Sequence[Picked]) -> Array:
+    total = np.zeros(patches[0].shape, accumulator(patches[0].dtype, len(patches)))
+    for patch in patches:
+        total[patch.key] += patch.grad
+    return total.astype(patches[0].dtype, copy=False)
 
 
 index = op(
@@ -93,6 +102,8 @@ scatter_add = JoiningOp(
 
 @implements(operator.getitem)
 def _getitem(x: Value, key: Any) -> Value:
+    if type(key) is int:  # as in every loop over a Tensor
+        return index(x, key=(key,))
     parts: list[Any] = []
     arrays = []
     for part in key if isinstance(key, tuple) else (key,):
@@ -199,12 +210,30 @@ def _diff(
     return a
 
 
-@implements(np.diagonal)
-def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
-    a = np.moveaxis(a, (axis1, axis2), (-2, -1))
+def _diagonal_of_matrices(a: Value, offset: int) -> Value:
+    if not isinstance(a, NumpyLike):
+        return a.diagonal(offset, -2, -1).copy()
     top, left = max(-offset, 0), max(offset, 0)
     steps = np.arange(min(a.shape[-2] - top, a.shape[-1] - left))
     return a[..., top + steps, left + steps]
+
+
+def _diagonal_rule(grad: Value, out: Value, a: Value, offset: int) -> Value:
+    """In a matrix that is laid out row by row, a diagonal is a slice."""
+    *batch, rows, columns = a.shape
+    start, step = max(offset, -offset * columns), columns + 1
+    key = (..., slice(start, start + grad.shape[-1] * step, step))
+    return Picked(grad, key, (), (*batch, rows * columns)).dense().reshape(a.shape)
+
+
+diagonal = op("diagonal", _diagonal_of_matrices, _diagonal_rule, picks_elements=True)
+
+
+@implements(np.diagonal)
+def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    if (a.ndim, axis1, axis2) != (2, 0, 1):
+        a = np.moveaxis(a, (axis1, axis2), (-2, -1))
+    return diagonal(a, offset=operator.index(offset))
 
 
 @implements(np.trace)
@@ -221,3 +250,16 @@ def _diag(v: Value, k: int = 0) -> Value:
     steps, side = np.arange(len(v)), len(v) + abs(k)
     places = (steps + max(-k, 0), steps + max(k, 0))
     return Picked(v, (Slot.ARRAY, Slot.ARRAY), places, (side, side)).dense()
+
+
+@implements(np.bincount)
+def _bincount(x: Value, weights: Value = None, minlength: int = 0) -> Value:
+    """The sum of the weights in each bin. The number of bins depends on `x`, a constant."""
+    bins = np.asarray(x)
+    counts = np.bincount(bins, minlength=minlength)
+    if weights is None:
+        return counts
+    if np.shape(weights) != bins.shape:
+        raise ValueError(f"bincount needs weights of shape {bins.shape}, not {np.shape(weights)}.")
+    weights = as_float(weights, np.dtype(np.float64))
+    return Picked(weights, (Slot.ARRAY,), [bins.astype(np.intp)], counts.shape).dense()

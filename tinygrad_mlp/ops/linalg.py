@@ -44,6 +44,12 @@ solve: Op = op(
     lambda grad, x, a, b: solve(a.mT, grad),
     primitive=True,
 )
+solve_vector: Op = op(
+    "solve_vector",
+    lambda a, b: np.linalg.solve(a, b[..., None])[..., 0],
+    lambda grad, x, a, b: solve_vector(a.mT, -grad)[..., None] * x[..., None, :],
+    lambda grad, x, a, b: solve_vector(a.mT, grad),
+)
 inv = op("inv", np.linalg.inv, lambda grad, out, a: -out.mT @ grad @ out.mT, primitive=True)
 implements(np.linalg.inv)(lambda a: inv(a))
 
@@ -51,7 +57,7 @@ implements(np.linalg.inv)(lambda a: inv(a))
 @implements(np.linalg.solve)
 def _solve(a: Value, b: Value) -> Value:
     b = as_value(b)
-    return solve(a, b[:, None])[..., 0] if b.ndim == 1 else solve(a, b)
+    return solve_vector(a, b) if b.ndim == 1 else solve(a, b)
 
 
 def _cholesky_rule(grad: Value, lower: Value, a: Value) -> Value:

@@ -87,8 +87,10 @@ def _from_shape_alone(function: Callable[..., Any]) -> None:
     implements(function)(lambda a, *args, **kwargs: function(_blank(a), *args, **kwargs))
 
 
-for _query in (np.size, np.zeros_like, np.ones_like, np.empty_like):
+for _query in (np.size, np.zeros_like, np.ones_like, np.empty_like, np.iscomplexobj, np.isrealobj):
     _from_shape_alone(_query)
+for _places in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
+    _from_shape_alone(_places)
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
 

@@ -18,6 +18,7 @@ from tinygrad_mlp.ops.reductions import (
     as_axis,
     axes_of,
     count,
+    gathered_in_front,
     in_dtype,
     line_up,
     narrowed,
@@ -68,6 +69,16 @@ p_norm = op("p_norm", _p_norm, _p_norm_rule)
 @implements(np.linalg.norm)
 def _norm(x: Value, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Value:
     return narrowed(_norm_of_floats(widened(x), ord, axes_of(x, axis), keepdims), x.dtype)
+
+
+@implements(np.linalg.vector_norm)
+def _vector_norm(x: Value, *, axis: Axis = None, keepdims: bool = False, ord: Any = 2) -> Value:
+    return _norm(gathered_in_front(x, axis, keepdims), ord, 0)
+
+
+@implements(np.linalg.matrix_norm)
+def _matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+    return _norm(x, ord, (-2, -1), keepdims)
 
 
 def _norm_of_floats(x: Value, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Value:

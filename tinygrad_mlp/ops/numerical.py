@@ -58,6 +58,14 @@ def _polyval(p: Value, x: Value) -> Value:
     return total
 
 
+@implements(np.vander)
+def _vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:  # noqa: N803
+    if x.ndim != 1:
+        raise ValueError(f"vander needs a vector, not shape {x.shape}.")
+    exponents = np.arange(len(x) if N is None else N)
+    return x[:, None] ** (exponents if increasing else exponents[::-1])
+
+
 @implements(np.trapezoid)
 def _trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Value:
     y = np.moveaxis(as_value(y), axis, -1)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import NumpyLike, Value, as_value, implements
+from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.ops.define import JoiningOp, op
 
 reshape = op(
@@ -178,3 +179,32 @@ def _dstack(tup: Sequence[Value]) -> Value:
 def _column_stack(tup: Sequence[Value]) -> Value:
     parts = map(as_value, tup)
     return _concatenate([part.reshape(-1, 1) if part.ndim < 2 else part for part in parts], 1)
+
+
+def _depth(blocks: Any) -> int:
+    return 1 + _depth(blocks[0]) if isinstance(blocks, list) else 0
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Value:
+    """The innermost lists are joined along the last axis, those around them along the next."""
+    ndim = max(_depth(arrays), *map(np.ndim, leaves(arrays)))
+
+    def joined(blocks: Any, depth: int) -> Value:
+        if _depth(blocks) != depth:
+            raise ValueError("block needs all its arrays at the same depth of lists.")
+        if not depth:
+            return _at_least(ndim, blocks)
+        return _concatenate([joined(block, depth - 1) for block in blocks], -depth)
+
+    return joined(arrays, _depth(arrays)).copy()
+
+
+@implements(np.apply_along_axis)
+def _apply_along_axis(func1d: Any, axis: int, arr: Value, *args: Any, **kwargs: Any) -> Value:
+    axis = normalize_axis_index(axis, arr.ndim)
+    rows = _moveaxis(arr, axis, -1)
+    results = _stack([func1d(rows[k], *args, **kwargs) for k in np.ndindex(rows.shape[:-1])])
+    results = results.reshape(rows.shape[:-1] + results.shape[1:])
+    made = range(arr.ndim - 1, results.ndim)
+    return _moveaxis(results, made, range(axis, axis + len(made)))

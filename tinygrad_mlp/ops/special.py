@@ -38,6 +38,7 @@ erf = _scipy_op("erf", lambda grad, out, x: grad * _ERF_SLOPE * np.exp(-x * x))
 erfc = _scipy_op("erfc", lambda grad, out, x: -grad * _ERF_SLOPE * np.exp(-x * x))
 erfcx = _scipy_op("erfcx", lambda grad, out, x: grad * (2 * x * out - _ERF_SLOPE))
 erfinv = _scipy_op("erfinv", lambda grad, out, x: grad * np.exp(out * out) / _ERF_SLOPE)
+erfcinv = _scipy_op("erfcinv", lambda grad, out, x: -grad * np.exp(out * out) / _ERF_SLOPE)
 ndtr = _scipy_op("ndtr", lambda grad, out, x: grad * normal_density(x))
 ndtri = _scipy_op("ndtri", lambda grad, out, x: grad / normal_density(out))
 log_ndtr = _scipy_op("log_ndtr", _log_ndtr_rule)
@@ -48,6 +49,11 @@ betaln = _scipy_op(
     "betaln",
     lambda grad, out, a, b: grad * (psi(a) - psi(a + b)),
     lambda grad, out, a, b: grad * (psi(b) - psi(a + b)),
+)
+beta = _scipy_op(
+    "beta",
+    lambda grad, out, a, b: grad * out * (psi(a) - psi(a + b)),
+    lambda grad, out, a, b: grad * out * (psi(b) - psi(a + b)),
 )
 # Digamma. Its derivatives of every order are multiples of zeta(s, x), the sum of (x + k)**-s.
 psi: Op = _scipy_op("psi", lambda grad, out, x: grad * zeta(2.0, x))
@@ -96,7 +102,9 @@ def _on_floats(name: str, function: Callable[..., Value]) -> None:
     SCIPY_UFUNCS[name] = implementation
 
 
-for _op in (erf, erfc, erfcx, erfinv, ndtr, ndtri, log_ndtr, gamma, gammaln, betaln, psi):
+for _op in (erf, erfc, erfcx, erfinv, erfcinv, ndtr, ndtri, log_ndtr):
+    SCIPY_UFUNCS[_op.name] = _op
+for _op in (gamma, gammaln, beta, betaln, psi):
     SCIPY_UFUNCS[_op.name] = _op
 for _op in (logit, xlogy, xlog1py):
     _on_floats(_op.name, _op)
