@@ -62,21 +62,22 @@ ROWS = {
         *_on_matrices(lambda a: linalg.qr(a, "r"), [(3, 2)]),
     ],
     "eigh": EIGH,
-    "eigh_factors": EIGH[:1],
     "vectors_of": EIGH[:1],
     "eigvalsh": [
         *_on_matrices(linalg.eigvalsh, *SQUARE),
         *_on_matrices(lambda a: linalg.eigvalsh(a, UPLO="U"), [(3, 3)]),
     ],
     "svd": SVD,
-    "svd_factors": SVD[:1],
     "svdvals": _on_matrices(linalg.svdvals, *OBLONG),
     "norm": calls(linalg.norm, (3, 2, 2), (2, (2, 0)), (-2, (0, 1), True), ("nuc", (1, 2))),
     "vector_norm": calls(
         linalg.vector_norm, (2, 3, 2), (), ({"axis": (0, 2), "ord": 1, "keepdims": True},)
     ),
     "matrix_norm": calls(linalg.matrix_norm, (2, 3, 2), (), ({"ord": 2},)),
-    "diagonal": calls(np.diagonal, (4, 2), (1,), (-1,), (-3,), (-9,), (2,)),
+    "diagonal": [
+        *calls(np.diagonal, (4, 2), (1,), (-1,), (-3,), (-9,), (2,)),
+        case(linalg.diagonal, (2, 2, 3)),
+    ],
     "pinv": _on_matrices(linalg.pinv, *OBLONG),
     "lstsq": _on_matrices(
         lambda a, b: joined(linalg.lstsq(a, b)), [(4, 2), (4,)], [(3, 2), (3, 2)], [(2, 3), (2,)]
@@ -90,8 +91,18 @@ ROWS = {
         *([(2, 3), (3, 2)], [(2,), (2, 3), (3,)], [(3, 2), (2, 3), (3, 2), (2,)]),
         domain=SMALL,
     ),
-    "tensordot": [case(lambda x, y: np.tensordot(x, y, np.int64(1)), (2, 3), (3,))],
-    "vecdot": each(np.vecdot, [(3,), (3,)], [(2, 1, 3), (2, 3)]),
+    "tensordot": [
+        case(lambda x, y: np.tensordot(x, y, np.int64(1)), (2, 3), (3,)),
+        case(linalg.tensordot, (2, 3), (2, 3)),
+    ],
+    "vecdot": [
+        *each(np.vecdot, [(3,), (3,)], [(2, 1, 3), (2, 3)]),
+        case(lambda x, y: linalg.vecdot(x, y, axis=0), (3, 2), (3,)),
+    ],
+    "matmul": [case(linalg.matmul, (2, 3), (3,))],
+    "outer": [case(linalg.outer, (2,), (3,))],
+    "trace": [case(linalg.trace, (2, 3, 3))],
+    "matrix_transpose": [case(linalg.matrix_transpose, (2, 1, 3))],
     "kron": each(np.kron, [(2, 3), (2, 2)], [(2,), (2, 3)], [(), (2,)], [(0, 2), (2,)]),
     "cross": [
         *each(np.cross, [(3,), (3,)], [(2, 3), (3,)]),

@@ -1,11 +1,14 @@
 """Every row of the op table gives eager's values and derivatives when compiled."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from op_table import TABLE
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.executable import compile_function
+from tinygrad_mlp.compiler.trace import trace
 
 ROUNDING = {np.float64: 1e-12, np.float32: 2e-5}
 ROWS = {name: [case for case in cases if case.traceable] for name, cases in TABLE.items()}
@@ -41,3 +44,18 @@ def test_compiled_equals_eager_on_new_inputs(name, backend):
             np.testing.assert_allclose(
                 actual, eager, tolerance, tolerance, err_msg=case.id, strict=True
             )
+
+
+@pytest.mark.parametrize("name", [name for name, cases in ROWS.items() if cases])
+def test_a_traced_program_can_be_differentiated_like_its_function(name):
+    """So no primitive may lack the rule that the op around it has."""
+    for case in ROWS[name]:
+        program = trace(lambda *xs, fn=case.fn: [fn(*map(tg.Tensor, xs))], case.inputs(0))
+        (output,) = program.outputs
+        replayed = replace(
+            case, fn=lambda *xs, p=program, out=output: p.evaluate(*xs).get(out, out.constant)
+        )
+        arrays = case.inputs(1)
+        results = (value_and_gradients(one, arrays) for one in (replayed, case))
+        for actual, eager in zip(*results, strict=True):
+            np.testing.assert_allclose(actual, eager, 1e-11, 1e-11, err_msg=case.id)

@@ -17,7 +17,7 @@ class BuiltInOp(Op):
     elementwise: each element of the result depends on the matching element of each argument.
     primitive: it is a step of a traced Program. Any other op is traced through its `forward`.
     picks_elements: its rule asks only for the first argument's shape, which spares a snapshot.
-    spelling: how printed source calls a primitive, if `forward` only wraps that function.
+    spelling: what printed source calls, if a function of NumPy's or SciPy's does as `forward`.
     """
 
     is_built_in = True

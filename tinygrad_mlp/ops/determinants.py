@@ -69,7 +69,7 @@ def _slogdet_rule(grad: Value, out: Value, a: Value) -> Value:
     return nan_where(is_singular, grad[..., 1:, None]) * inverse.mT
 
 
-slogdet = Factorization("slogdet", np.linalg.slogdet, _slogdet_rule)
+slogdet = Factorization(np.linalg.slogdet, _slogdet_rule)
 
 
 @implements(np.linalg.slogdet)

@@ -38,7 +38,7 @@ def _margin(a: Value, axis: int, side: int, width: int, mode: Any, option: Value
         count = length if option is None else min(int(option), length)
         near = a[along(axis, slice(length - count, None) if side else slice(count))]
         level = _STATISTICS[mode](near, axis, keepdims=True)
-        level = level if a.dtype.kind == "f" else np.rint(level)
+        level = np.rint(level) if a.dtype.kind in "iu" else level
         return np.broadcast_to(level.astype(a.dtype), shape)
     places = np.pad(np.arange(length), width, mode)
     return take(a, places[-width:] if side else places[:width], axis)
@@ -73,7 +73,10 @@ def _rolled(x: Value, shift: int, axis: int) -> Value:
 
 
 roll: Op = op(
-    "roll", _rolled, lambda grad, out, x, shift, axis: roll(grad, shift=-shift, axis=axis)
+    "roll",
+    _rolled,
+    lambda grad, out, x, shift, axis: roll(grad, shift=-shift, axis=axis),
+    spelling="np.roll",
 )
 
 

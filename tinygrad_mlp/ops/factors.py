@@ -13,16 +13,21 @@ from tinygrad_mlp.ops.define import BuiltInOp
 
 
 class Factorization(BuiltInOp):
-    """A function of np.linalg, with its results for each matrix laid end to end."""
+    """A function of np.linalg, with its results for each matrix laid end to end.
 
-    def __init__(self, name: str, function: Callable[..., Any], rule: Rule | None) -> None:
+    has_flag: one more number follows them, a 0, whose use spectra.py explains.
+    """
+
+    def __init__(self, function: Callable[..., Any], rule: Rule, *, has_flag: bool = False) -> None:
         def forward(a: Array, **settings: Any) -> Array:
             parts, batch = function(a, **settings), a.shape[:-2]
+            if has_flag:
+                parts = (*parts, np.zeros(batch, parts[0].dtype))
             rows = [p.reshape(*batch, math.prod(p.shape[len(batch) :])) for p in parts]
             return np.concatenate(rows, -1)
 
-        spelling = f"np.linalg.{function.__name__}"
-        super().__init__(name, forward, rule, primitive=True, spelling=spelling)
+        name, self.has_flag = function.__name__, has_flag
+        super().__init__(name, forward, rule, primitive=True, spelling=f"np.linalg.{name}")
 
 
 def unpack(packed: Value, shapes: Sequence[tuple[int, ...]]) -> list[Value]:

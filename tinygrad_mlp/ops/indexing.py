@@ -241,6 +241,10 @@ def _trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     return _diagonal(a, offset, axis1, axis2).sum(axis=-1)
 
 
+implements(np.linalg.diagonal)(lambda x, *, offset=0: _diagonal(x, offset, -2, -1))
+implements(np.linalg.trace)(lambda x, *, offset=0: _trace(x, offset, -2, -1))
+
+
 @implements(np.diag)
 def _diag(v: Value, k: int = 0) -> Value:
     if v.ndim == 2:

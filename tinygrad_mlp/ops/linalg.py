@@ -84,7 +84,7 @@ def _qr_rule(grad: Value, out: Value, a: Value) -> Value:
     return solve(r, (d_q + q @ (half + half.mT)).mT).mT
 
 
-qr = Factorization("qr", np.linalg.qr, _qr_rule)
+qr = Factorization(np.linalg.qr, _qr_rule)
 
 
 @implements(np.linalg.qr)

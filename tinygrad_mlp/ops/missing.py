@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.engine.conversions import as_operand
-from tinygrad_mlp.engine.dispatch import Value, implements
+from tinygrad_mlp.engine.dispatch import Value, implements, unsupported
 from tinygrad_mlp.ops.reductions import Axis, narrowed, widened
 
 
@@ -14,7 +14,11 @@ def _filled(a: Value, fill: float) -> Value:
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Value, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+def _nan_to_num(
+    x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Value:
+    if not copy:
+        raise unsupported("numpy.nan_to_num in place (write `t = np.nan_to_num(t)`)")
     if x.dtype.kind != "f":
         return x.copy()
     limits = np.finfo(x.dtype)

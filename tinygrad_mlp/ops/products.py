@@ -29,12 +29,12 @@ def _vdot(a: Value, b: Value) -> Value:
     return matmul(np.ravel(a), np.ravel(b))
 
 
-@implements(np.outer)
+@implements(np.outer, np.linalg.outer)
 def _outer(a: Value, b: Value) -> Value:
     return as_value(a).reshape(-1, 1) * as_value(b).reshape(1, -1)
 
 
-@implements(np.tensordot)
+@implements(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     a, b = as_value(a), as_value(b)
     left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
@@ -48,9 +48,13 @@ def _tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     return product.reshape(rows + columns)
 
 
-@implements(np.vecdot)
-def _vecdot(x1: Value, x2: Value) -> Value:
-    return matmul(as_value(x1)[..., None, :], as_value(x2)[..., None])[..., 0, 0]
+implements(np.linalg.matmul)(lambda x1, x2: matmul(x1, x2))
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def _vecdot(x1: Value, x2: Value, *, axis: int = -1) -> Value:
+    x1, x2 = (np.moveaxis(as_value(x), axis, -1) for x in (x1, x2))
+    return matmul(x1[..., None, :], x2[..., None])[..., 0, 0]
 
 
 @implements(np.kron)

@@ -124,7 +124,7 @@ def _swapaxes(a: Value, axis1: int, axis2: int) -> Value:
     return transpose(a, axes=tuple(axes))
 
 
-implements(np.matrix_transpose)(lambda x: _swapaxes(x, -1, -2))
+implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: _swapaxes(x, -1, -2))
 
 
 @implements(np.moveaxis)

@@ -89,7 +89,7 @@ def _bisect(a: Value, v: Value, side: Any) -> Value:
     return count
 
 
-searchsorted = op("searchsorted", _bisect, None, None)
+searchsorted = op("searchsorted", _bisect, None, None, spelling="np.searchsorted")
 
 
 @implements(np.searchsorted)

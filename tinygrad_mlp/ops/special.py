@@ -66,7 +66,8 @@ zeta: Op = _scipy_op("zeta", None, lambda grad, out, s, x: -s * grad * zeta(s + 
 def _logit(p: Value) -> Value:
     is_central = abs(p - 0.5) < 0.25  # where the odds are so near 1 that their log loses digits
     with np.errstate(divide="ignore"):
-        return np.where(is_central, np.log1p((2 * p - 1) / (1 - p)), np.log(p / (1 - p)))
+        excess = np.where(is_central, 2 * p - 1, 0) / np.where(is_central, 1 - p, 1)
+        return np.where(is_central, np.log1p(excess), np.log(p / (1 - p)))
 
 
 def _times_log(name: str, log: np.ufunc, shift: int) -> Op:
@@ -74,7 +75,7 @@ def _times_log(name: str, log: np.ufunc, shift: int) -> Op:
 
     def forward(x: Value, y: Value) -> Value:
         with np.errstate(divide="ignore"):
-            return x * log(np.where((x == 0) & ~np.isnan(y), 1, y))
+            return x * log(np.where((x == 0) & ((y <= -shift) | (y == np.inf)), 1, y))
 
     return op(
         name,
@@ -82,10 +83,17 @@ def _times_log(name: str, log: np.ufunc, shift: int) -> Op:
         lambda grad, out, x, y: grad * log(y),
         lambda grad, out, x, y: grad * x / np.where((x == 0) & (y == -shift), 1, y + shift),
         elementwise=True,
+        spelling=f"scipy.special.{name}",
     )
 
 
-logit = op("logit", _logit, lambda grad, out, p: grad / (p * (1 - p)), elementwise=True)
+logit = op(
+    "logit",
+    _logit,
+    lambda grad, out, p: grad / (p * (1 - p)),
+    elementwise=True,
+    spelling="scipy.special.logit",
+)
 xlogy, xlog1py = _times_log("xlogy", np.log, 0), _times_log("xlog1py", np.log1p, 1)
 
 

@@ -4,12 +4,9 @@ A vector turns toward each other one at a rate of 1 / (the gap between their val
 repeat, their vectors are an arbitrary choice, and what depends on that choice gets a NaN gradient.
 """
 
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.engine.core import Op, Rule
 from tinygrad_mlp.engine.dispatch import Value, implements
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.elementwise import corner
@@ -19,21 +16,17 @@ from tinygrad_mlp.ops.linalg import identity, nan_where, onto_lower_triangle
 _ROUNDING = 32  # epsilons: equal values come out of LAPACK a few of them apart
 
 
-def _with_flag(packed: Value, flag: int) -> Value:
-    return np.concatenate([packed, np.full((*packed.shape[:-1], 1), flag, packed.dtype)], -1)
-
-
 # Vectors with a gradient of 0 may be unused, or just multiplied by 0, as in `v * log(w) @ v.T` at
-# the identity. Only the graph knows which. So the factors are packed with one more slot, and the
-# vectors are reached through this op, which sets the gradient of that slot.
+# the identity. Only the graph knows which. So the factors are packed with a flag, and the vectors
+# are reached through this op, which sets the flag's gradient to 1.
 vectors_of = op(
-    "vectors_of", lambda packed: packed[..., :-1], lambda grad, out, packed: _with_flag(grad, 1)
+    "vectors_of",
+    lambda packed: packed[..., :-1],
+    lambda grad, out, packed: np.concatenate(
+        [grad, np.ones((*grad.shape[:-1], 1), grad.dtype)], -1
+    ),
+    primitive=True,
 )
-
-
-def _spectral_op(function: Callable[..., Any], rule: Rule) -> Op:
-    factors = Factorization(f"{function.__name__}_factors", function, None)
-    return op(function.__name__, lambda a, **settings: _with_flag(factors(a, **settings), 0), rule)
 
 
 def _resolution(values: Value) -> Value:
@@ -90,16 +83,14 @@ def _eigh_rule(grad: Value, out: Value, a: Value) -> Value:
     return onto_lower_triangle(v @ inner @ v.mT)
 
 
-eigh = _spectral_op(np.linalg.eigh, _eigh_rule)
+eigh = Factorization(np.linalg.eigh, _eigh_rule, has_flag=True)
 
 
 @implements(np.linalg.eigh)
 def _eigh(a: Value, UPLO: str = "L") -> EighResult:  # noqa: N803
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f'UPLO names the triangle to read, "L" or "U", not {UPLO!r}.')
-    if UPLO.upper() == "U":
-        return _eigh_parts(eigh(a.mT), a.shape[-1])
-    return _eigh_parts(eigh(a), a.shape[-1])
+    return _eigh_parts(eigh(a.mT if UPLO.upper() == "U" else a), a.shape[-1])
 
 
 implements(np.linalg.eigvalsh)(lambda a, UPLO="L": _eigh(a, UPLO).eigenvalues)  # noqa: N803
@@ -152,7 +143,7 @@ def _tall_svd_share(
     return share @ v.mT
 
 
-svd = _spectral_op(np.linalg.svd, _svd_rule)
+svd = Factorization(np.linalg.svd, _svd_rule, has_flag=True)
 
 
 @implements(np.linalg.svd)

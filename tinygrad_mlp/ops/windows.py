@@ -25,23 +25,29 @@ def _runs(x: Value, axis: int, length: int) -> list[tuple[Any, ...]]:
 # whichever are fewer get a Python loop.
 
 
-def _windows(x: Value, axis: int, size: int) -> Value:
+def _windows(x: Value, axis: int, window_shape: int) -> Value:
     if not isinstance(x, NumpyLike):
-        return sliding_window_view(x, size, axis)
-    count = x.shape[axis] - size + 1
-    runs = np.stack([x[key] for key in _runs(x, axis, max(size, count))], -1)
-    return runs if size <= count else runs.swapaxes(axis, -1)
+        return sliding_window_view(x, window_shape, axis)
+    count = x.shape[axis] - window_shape + 1
+    runs = np.stack([x[key] for key in _runs(x, axis, max(window_shape, count))], -1)
+    return runs if window_shape <= count else runs.swapaxes(axis, -1)
 
 
-def _windows_rule(grad: Value, out: Value, x: Value, axis: int, size: int) -> Value:
-    runs = grad if size <= grad.shape[axis] else grad.swapaxes(axis, -1)
+def _windows_rule(grad: Value, out: Value, x: Value, axis: int, window_shape: int) -> Value:
+    runs = grad if window_shape <= grad.shape[axis] else grad.swapaxes(axis, -1)
     keys = _runs(x, axis, runs.shape[axis])
     return dense(
         reduce(add, (Picked(runs[..., k], key, (), x.shape) for k, key in enumerate(keys)))
     )
 
 
-windows = op("sliding_window_view", _windows, _windows_rule, picks_elements=True)
+windows = op(
+    "sliding_window_view",
+    _windows,
+    _windows_rule,
+    picks_elements=True,
+    spelling="np.lib.stride_tricks.sliding_window_view",
+)
 
 
 @implements(sliding_window_view)
@@ -53,7 +59,7 @@ def _sliding_window_view(x: Value, window_shape: Any, axis: Any = None) -> Value
     for k, size in zip(axes, sizes, strict=True):
         if not 1 <= size <= x.shape[k]:
             raise ValueError(f"A window of {size} does not fit an axis of length {x.shape[k]}.")
-        x = windows(x, axis=k, size=size)
+        x = windows(x, axis=k, window_shape=size)
     return x
 
 

@@ -96,6 +96,13 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
             return _broadcast(step, texts[0])
         case "concatenate" | "stack":
             return Code(f"np.{step.kind}([{', '.join(texts)}], axis={step.settings['axis']})")
+        case "diagonal":
+            return Code(f"{subject}.diagonal({step.settings['offset']}, -2, -1)")
+        case "vectors_of":
+            return Code(f"{subject}[..., :-1]")
+        case "solve_vector":
+            column = f"{args[1].at_least(Precedence.ATOM)}[..., None]"
+            return Code(f"np.linalg.solve({texts[0]}, {column})[..., 0]")
         case "convolve" if step.ndim > 1:
             batched = 'np.vectorize(np.convolve, signature="(n),(m),()->(k)")'
             return _call(batched, [*texts, literal(step.settings["mode"])])
@@ -108,7 +115,9 @@ def express(step: Var, code_of: Callable[[Var], Code]) -> Code:
     if step.kind in _METHODS:
         return _call(f"{subject}.{step.kind}", keywords)
     call = _call(numpy_name(step.op) or step.op.name, [*texts, *keywords])
-    return _packed(call, step.shape[:-1]) if isinstance(step.op, Factorization) else call
+    return (
+        _packed(call.text, step, step.op.has_flag) if isinstance(step.op, Factorization) else call
+    )
 
 
 def literal(value: Any) -> str:
@@ -201,10 +210,13 @@ def _call(function: str, arguments: Iterable[str]) -> Code:
     return Code(f"{function}({', '.join(arguments)})")
 
 
-def _packed(factors: Code, batch: tuple[int, ...]) -> Code:
+def _packed(factors: str, step: Var, has_flag: bool) -> Code:
+    batch = step.shape[:-1]
+    if has_flag:
+        factors = f"[*{factors}, {zeros(Var(batch, step.dtype))}]"
     if not batch:
-        return Code(f"np.concatenate({factors.text}, axis=None)")
-    rows = f"[part.reshape{literal((*batch, -1))} for part in {factors.text}]"
+        return Code(f"np.concatenate({factors}, axis=None)")
+    rows = f"[part.reshape{literal((*batch, -1))} for part in {factors}]"
     return Code(f"np.concatenate({rows}, axis=-1)")
 
 
