@@ -19,7 +19,7 @@ CASES_ON_A_PAGE = 40  # far quicker than a page for each
 
 # Ops that, forward or backward, have a line which cannot be written out for one element.
 WITHOUT_ARITHMETIC = {"cholesky", "cofactors", "convolve", "det", "eigh", "inv", "pinv", "qr"}
-WITHOUT_ARITHMETIC |= {"slogdet", "solve", "svd"}
+WITHOUT_ARITHMETIC |= {"slogdet", "solve", "solve_vector", "svd"}
 
 # Draws the equation of up to 8 elements of every array that a step makes, and reads it back.
 READ_EQUATIONS = """() => {

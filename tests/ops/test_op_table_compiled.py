@@ -56,6 +56,7 @@ def test_a_traced_program_can_be_differentiated_like_its_function(name):
             case, fn=lambda *xs, p=program, out=output: p.evaluate(*xs).get(out, out.constant)
         )
         arrays = case.inputs(1)
-        results = (value_and_gradients(one, arrays) for one in (replayed, case))
+        with np.errstate(divide="ignore"):  # the norm of nothing is the square root of 0
+            results = [value_and_gradients(one, arrays) for one in (replayed, case)]
         for actual, eager in zip(*results, strict=True):
             np.testing.assert_allclose(actual, eager, 1e-11, 1e-11, err_msg=case.id)

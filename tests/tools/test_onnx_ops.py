@@ -16,7 +16,7 @@ ROUNDING = {np.float64: 1e-12, np.float32: 2e-5}
 # What docs/onnx.md lists as refused. Any other row must be exported.
 REFUSED = re.compile(
     "Cannot export (an index that is a lone True or False|the op (solve|inv|pinv|det|slogdet|qr|"
-    "cholesky|eigh_factors|svd_factors|gamma|gammaln|betaln|psi|zeta|erfcx|erfinv|ndtri|log_ndtr)) "
+    "cholesky|eigh|svd|gamma|gammaln|beta|betaln|psi|zeta|erfcx|erfc?inv|ndtri|log_ndtr)) "
 )
 CASES = [case for cases in TABLE.values() for case in cases if case.traceable]
 

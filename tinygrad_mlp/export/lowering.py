@@ -276,6 +276,7 @@ RECIPES: dict[str, Callable[..., Value]] = {
     "log2": lambda x: np.log(x) / math.log(2),
     "log10": lambda x: np.log(x) / math.log(10),
     "logaddexp": _logaddexp,
+    "logaddexp2": lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
     "cos": _cos,
     "tan": lambda x: np.sin(x) / np.cos(x),
     "arctan": _arctan,

@@ -4,7 +4,6 @@ A vector turns toward each other one at a rate of 1 / (the gap between their val
 repeat, their vectors are an arbitrary choice, and what depends on that choice gets a NaN gradient.
 """
 
-
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Value, implements
