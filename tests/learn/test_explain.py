@@ -13,6 +13,7 @@ from reference import initial_weights, network_a, one_hot, softmax
 import tinygrad_mlp as tg
 from tinygrad_mlp.learn import GraphTooLargeError
 from tinygrad_mlp.learn.explain.naming import Names
+from tinygrad_mlp.learn.explain.page import MOST_BYTES
 from tinygrad_mlp.learn.explain.page.layout import lay_out
 from tinygrad_mlp.learn.explain.recording import MOST_EDGES, Recording
 from tinygrad_mlp.learn.explain.steps import Story
@@ -221,6 +222,15 @@ def test_the_size_limit_is_where_it_is_said_to_be():
     assert tg.explain(y).grad(x) == 1
     with pytest.raises(GraphTooLargeError, match="2,000 edges"):
         tg.explain(y + 1)
+
+
+def test_the_largest_graph_stays_under_the_limit():
+    h = leaf(np.random.default_rng(0).standard_normal((30, 20)))
+    for _ in range(MOST_EDGES - 1):
+        h = tg.softmax(h)
+    assert len(tg.explain(h.sum()).to_html().encode()) <= MOST_BYTES
+    with pytest.raises(GraphTooLargeError, match="5 MB"):
+        tg.explain(leaf(1.0, "w" * MOST_BYTES)).to_html()
 
 
 def test_dot_has_every_edge_and_keeps_names_as_text():

@@ -85,6 +85,47 @@ def test_fifty_layers_stay_navigable(show):
     np.testing.assert_allclose(np.array(shown, float), expected, 5e-4)
 
 
+def equations(page):
+    return page.locator(".numbers").all_text_contents()
+
+
+def test_a_heat_map_keeps_an_outlier_and_leads_to_it(show):
+    array = np.zeros((200, 100), np.float32)
+    array[198, 97] = -0.1
+    page = show(tg.explain(np.sum(tg.Tensor(array, requires_grad=True, name="w"))))
+    assert equations(page)[-1] == " + … 19000 more"
+    heat = page.locator(".heat")
+    box = heat.bounding_box()
+    heat.click(position={"x": box["width"] - 1, "y": box["height"] - 1})
+    page.check("#digits")
+    assert page.locator(".equation p").first.inner_text() == "w[198, 97] = -0.1"
+
+
+def test_a_users_op_is_opened_up_if_it_can_be_traced(show):
+    cube = tg.define_op("cube", lambda x: x**3, lambda grad, out, x: grad * 3 * x**2)
+    opaque = tg.define_op("opaque", lambda x: np.asarray(x)[::-1], lambda grad, out, x: grad[::-1])
+    page = show(tg.explain(opaque(cube(tg.Tensor([-2.0, 1.0], requires_grad=True))).sum()))
+    assert "Inside cube" in page.inner_text("#detail") and equations(page) == ["(-2)**3"]
+    page.keyboard.press("ArrowRight")
+    assert "cannot be written out" in page.inner_text("#equations")
+    page.keyboard.press("End")
+    assert equations(page) == ["1 * 3 * (-2)**2"]
+
+
+def test_positions_that_were_not_kept_give_no_false_sum(show):
+    ids = np.random.default_rng(0).integers(5, size=600_000)
+    page = show(tg.explain(tg.Tensor(np.arange(5.0), requires_grad=True)[ids].sum()))
+    assert equations(page) == [str(ids[0])]
+    page.keyboard.press("End")
+    assert float(page.inner_text(".result")) == pytest.approx(np.sum(ids == 0), rel=5e-4)
+    assert "no room" in page.inner_text("#equations") and equations(page) == []
+
+
+def test_a_rounded_number_does_not_pass_for_exact(show):
+    page = show(tg.explain(tg.Tensor(44826.0, requires_grad=True) + tg.Tensor(20000.0)))
+    assert equations(page) == ["4.483e+4 + 20000"]
+
+
 def test_two_in_one_notebook_are_independent(show):
     page = show(f'<meta charset="utf-8">{reuse()._repr_html_()}{reuse()._repr_html_()}')
     first, second = page.frames[1:]

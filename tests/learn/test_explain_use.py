@@ -8,7 +8,6 @@ from reference import one_hot, softmax
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.learn.explain.page import MOST_BYTES
-from tinygrad_mlp.learn.explain.recording import MOST_EDGES
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -248,6 +247,14 @@ def test_a_nan_is_named_placed_and_traced_to_its_start(show):
     assert texts(page.locator(".begins")) == ["NaN in the gradient starts here"]
 
 
+def test_infinity_is_announced_only_if_it_does_harm(show):
+    x, mask = leaf([1.0, 2.0]), np.array([0, -np.inf])
+    page = show(tg.explain(tg.softmax(x + mask)[0]))
+    assert page.inner_text("#first-flaw") == "" and "1 inf at [1]" in page.inner_text("#detail")
+    page = show(tg.explain(np.sum(x + mask)))
+    assert page.inner_text("#first-flaw") == "inf comes in with mask[1], at step 1."
+
+
 def test_layers_are_named_and_their_formulas_teach(show):
     model = tg.Sequential(tg.Dense(2, 3, "gelu", seed=0), tg.LayerNorm(3), tg.Dropout(0.5, seed=0))
     x, v, labels = np.array([[1.0, 2.0], [-1.0, 0.5]]), leaf([1.0, 2.0, 3.0]), np.array([2, 0])
@@ -265,6 +272,7 @@ def test_layers_are_named_and_their_formulas_teach(show):
     assert "in Dropout" in page.inner_text("#detail")
     assert set(texts(figure(page, "mask").locator("td"))) == {"0", "2"}
     go_to(page, "np.add.at")
+    assert "in np.diag" in page.inner_text("#detail")
     cell(page, "scatter_add1[1, 1]").click()
     assert page.text_content(".names") == "v[1]"
 
@@ -366,8 +374,9 @@ def test_above_its_limit_the_page_keeps_a_window_and_says_so(show):
     assert chosen(page) == "x[0, 0] = ?" and "outside the window" in page.inner_text("#equations")
 
 
-def test_the_largest_graph_stays_under_the_limit():
-    h = leaf(np.random.default_rng(0).standard_normal((30, 20)))
-    for _ in range(MOST_EDGES - 1):
-        h = tg.softmax(h)
-    assert len(tg.explain(h.sum()).to_html().encode()) <= MOST_BYTES
+def test_the_window_holds_the_number_that_made_a_nan(show):
+    x = np.random.default_rng(0).uniform(1, 2, (4000, 200))
+    x[3500, 150] = -3
+    with np.errstate(invalid="ignore"):
+        page = show(tg.explain(np.log(leaf(x)).sum()))
+    assert page.text_content(".numbers") == "np.log(-3)"

@@ -9,13 +9,12 @@ from collections.abc import Mapping
 from itertools import groupby, pairwise
 from typing import Any
 
-import numpy as np
-
 from tinygrad_mlp.compiler.printer.names import Namer, one_line
 from tinygrad_mlp.compiler.program import Var
 from tinygrad_mlp.engine.core import Leaf, Node, Tensor
 from tinygrad_mlp.learn.explain.recording import Recording
 from tinygrad_mlp.learn.variables import assignments, named_within
+from tinygrad_mlp.nn.random import Dropout
 
 _PATH = re.compile(r"([^.\[]+)(\.\w+|\[[^\]]*\])*")  # as in `model.layers.0` or `params['w']`
 
@@ -77,9 +76,7 @@ class Names:
             return "weight"
         if var.dtype.kind in "iu" and node.op.name in ("index", "scatter_add"):
             return "indices"
-        values = self._recording.values[var]
-        is_on_or_off = np.any(values == 0) and len(np.unique(values[values != 0])) == 1
-        if var.dtype == bool or (node.op.name == "multiply" and is_on_or_off):
+        if var.dtype == bool or node.caller[2] is Dropout.forward.__code__:
             return "mask"
         code = getattr(node.op.forward, "__code__", None)
         parameter = code.co_varnames[position] if code and position < code.co_argcount else ""

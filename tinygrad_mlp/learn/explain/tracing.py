@@ -93,4 +93,5 @@ def _spares_zero_times_infinity(weight: Value, factor: Value) -> bool:
     if not isinstance(factor, Var) or factor.kind != "where":
         return False
     test, x, _ = factor.args
-    return test.kind == "not_equal" and test.args == (weight, 0) and x.constant is None
+    is_traced = all(isinstance(arg, Var) and arg.constant is None for arg in (test, x))
+    return is_traced and test.kind == "not_equal" and test.args == (weight, 0)

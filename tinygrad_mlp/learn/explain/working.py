@@ -113,8 +113,9 @@ class Writer:
         adds_to: str | None = None,
     ) -> Working:
         (output,) = program.outputs
-        used = {output, *program.consumers()}
-        reads = {var: quantity for var, quantity in inputs.items() if var in used}
+        steps = [step for step in program.steps if step.kind != "assertion"]
+        program = Program(program.inputs, steps, [output]).pruned()
+        reads = {var: inputs[var] for var in _in_reading_order(output, inputs)}
         names = {var: quantity.name for var, quantity in reads.items()}
         namer = Namer([result.name, *names.values()])
 
@@ -123,7 +124,7 @@ class Writer:
 
         listing = Listing(program, names, _needing_a_line(program) - {output}, name_for)
         lines = listing.ending_in(output, adds_to or result.name, "+=" if adds_to else "=")
-        program = Program([*reads], program.steps, program.outputs)
+        program = Program([*reads], program.steps, [output])
         working = Working(list(map(shortened, lines)), result, [*reads.values()], {}, program)
         if parts := [var for var in program.steps if var in listing.names and var is not output]:
             values = working.values()
@@ -149,6 +150,16 @@ def is_reduction(step: Var) -> bool:
     """Whether NumPy's function of that name makes each result from the elements along some axes."""
     is_plain = step.op is not None and step.op.is_primitive and "keepdims" in step.settings
     return is_plain or step.kind in ("prod", "cumsum", "cumprod")
+
+
+def _in_reading_order(output: Var, inputs: Container[Var]) -> list[Var]:
+    """Those of the `inputs` that `output` is made of, from left to right."""
+    seen, unseen = dict[Var, None](), [output]
+    while unseen:
+        if (var := unseen.pop()) not in seen:
+            seen[var] = None
+            unseen += [] if var in inputs else var.sources[::-1]
+    return [var for var in seen if var in inputs]
 
 
 def _needing_a_line(program: Program) -> set[Var]:

@@ -2,16 +2,18 @@
 
 import json
 import math
+import re
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 from tinygrad_mlp.compiler.program import Var
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.learn.explain.layers import layers_of
 from tinygrad_mlp.learn.explain.page.arrays import Arrays
 from tinygrad_mlp.learn.explain.page.layout import lay_out
 from tinygrad_mlp.learn.explain.page.recipes import Recipes
-from tinygrad_mlp.learn.explain.recording import Share
+from tinygrad_mlp.learn.explain.recording import GraphTooLargeError, Share
 from tinygrad_mlp.learn.explain.steps import Story, WalkStep
 from tinygrad_mlp.learn.explain.summaries import number, rms
 from tinygrad_mlp.learn.explain.trend import compared_weights, trend
@@ -51,7 +53,12 @@ def page(story: Story) -> str:
     contents = data.contents()
     without_numbers = written()
     line_ends = without_numbers.count("\n")  # which take two bytes on Windows
-    data.arrays.fill(MOST_BYTES - len(without_numbers.encode()) - line_ends)
+    room = MOST_BYTES - len(without_numbers.encode()) - line_ends
+    if not data.arrays.fill(room):
+        raise GraphTooLargeError(
+            f"The names and formulas of this graph alone would take more than the page's "
+            f"{MOST_BYTES / 1e6:g} MB. Print it instead, or explain a part of it."
+        )
     return written()
 
 
@@ -102,7 +109,7 @@ class _Data:
         return {
             "phase": step.phase,
             "vertex": self._vertex_numbers[step.var],
-            "site": step.site and {"place": str(step.site), "text": shortened(step.site.text)},
+            "site": step.site and _site(step.site),
             "working": self._working(step.working),
             "insides": [
                 self._working(inside) | {"op": var.op and var.op.name}
@@ -136,3 +143,8 @@ class _Data:
         size = rms(self.recording.grads[var])
         exponent = math.log10(size) if 0 < size < math.inf else None
         return {"vertex": self._vertex_numbers[var], "size": number(size), "exponent": exponent}
+
+
+def _site(site: Site) -> dict[str, str]:
+    place = re.sub(r"^\d{6,}\.py", "a cell", str(site))  # Jupyter names a cell by a hash
+    return {"place": place, "text": shortened(site.text)}

@@ -1,4 +1,4 @@
-// Writing out one element from its recipe; recipes.py describes the forms. Nothing is computed here.
+// Writing out one element from its recipe; recipes.py describes the forms. Nothing is computed.
 //
 // An expression is { tokens, binds }, where `binds` is how tightly it holds together. A token is
 // text, a number { array, index } with its `quantity` if it has one, or a break before a term.
@@ -13,7 +13,7 @@ class NotKept extends Error {}
 const atom = (...tokens) => ({ tokens, binds: "ATOM" });
 const isNumber = ({ tokens }) => tokens.length === 1 && Boolean(tokens[0].array);
 
-/** The tokens, fit to stand beside an operator. A number takes brackets later, if it is negative. */
+/** The tokens, fit to stand beside an operator. A negative number takes its brackets later. */
 function enclosed(expression, bare = ["ATOM"]) {
   if (isNumber(expression)) return [{ ...expression.tokens[0], besideOperator: true }];
   return bare.includes(expression.binds) ? expression.tokens : ["(", ...expression.tokens, ")"];
@@ -36,7 +36,10 @@ function sum(count, term) {
 /** Where `places`, which has an entry for each element of `shape`, sends the one at `index`. */
 function lookUp(places, index, shape) {
   if (places.strides) {
-    return unravel(index, shape).reduce((at, k, axis) => at + k * places.strides[axis], places.offset);
+    return unravel(index, shape).reduce(
+      (at, k, axis) => at + k * places.strides[axis],
+      places.offset,
+    );
   }
   const place = numberAt(arrays[places.array], index);
   if (place === undefined) throw new NotKept();
@@ -90,7 +93,10 @@ const FORMS = {
     const lengths = axes.map((axis) => (isRunning ? place[axis] + 1 : operand.shape[axis]));
     const term = (k) => {
       const along = unravel(k, lengths);
-      return expandAt(operand, place.map((at, axis) => along[axes.indexOf(axis)] ?? at));
+      return expandAt(
+        operand,
+        place.map((at, axis) => along[axes.indexOf(axis)] ?? at),
+      );
     };
     if (name === "sum") return sum(sizeOf(lengths), term);
     return atom(`np.${name}([`, ...series(sizeOf(lengths), ", ", (k) => term(k).tokens), "])");

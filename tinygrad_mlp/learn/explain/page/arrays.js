@@ -28,10 +28,12 @@ function numberAt(array, index) {
   return array.numbers[row * columns + column];
 }
 
+/** 44826 becomes 4.483e+4, since 44830 would pass for exact. */
 function rounded(number, digits) {
   const short = Number(number.toPrecision(digits));
-  const isPlain = short === 0 || (Math.abs(short) >= 1e-4 && Math.abs(short) < 1e6);
-  return isPlain ? String(short) : short.toExponential();
+  const size = Math.abs(short);
+  const isPlain = size >= 1e-4 && size < (short === number ? 1e6 : 10 ** digits);
+  return isPlain || size === 0 ? String(short) : short.toExponential();
 }
 
 /** The number at `index` as Python would write it: to four digits, or to all that it has. */

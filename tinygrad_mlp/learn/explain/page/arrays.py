@@ -30,22 +30,29 @@ class Arrays:
             self.entries.append(_description(array))
         return self._numbers[key]
 
-    def fill(self, room: int) -> None:
-        """Add the numbers, in at most `room` characters. The largest arrays give way first."""
+    def fill(self, room: int) -> bool:
+        """Add the numbers, in at most `room` characters; the largest arrays give way first.
+
+        Returns whether there was room for at least one number of each.
+        """
 
         def characters(most: int) -> int:
             sizes = (min(a.size, most) * _stored(a).itemsize for a in self._arrays)
             return sum(4 * math.ceil(size / 3) for size in sizes)
 
         largest = max(array.size for array in self._arrays)
-        most = max(1, bisect_right(range(1, largest + 1), room, key=characters))
+        if not (most := bisect_right(range(1, largest + 1), room, key=characters)):
+            return False
+        # The numbers that led to a NaN are most often at the same place in an array of its shape.
+        flawed = {e["shape"]: e["flaws"][0]["first"] for e in self.entries[::-1] if e["flaws"]}
         for array, entry in zip(self._arrays, self.entries, strict=True):
             table = array.reshape(math.prod(array.shape[:-1]), math.prod(array.shape[-1:]))
-            flaws = entry["flaws"]
-            top, left, rows, columns = _window(table, most, flaws[0]["first"] if flaws else 0)
+            wanted = entry["flaws"][0]["first"] if entry["flaws"] else flawed.get(array.shape, 0)
+            top, left, rows, columns = _window(table, most, wanted)
             kept = table[top : top + rows, left : left + columns].astype(_stored(array))
             entry["window"] = [top, left, rows, columns]
             entry["bytes"] = b64encode(kept.tobytes()).decode()
+        return True
 
 
 def _stored(array: Array) -> np.dtype[Any]:

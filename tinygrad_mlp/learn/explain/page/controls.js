@@ -75,7 +75,9 @@ function remember(method, element) {
 
 function showAddress() {
   const fields = new URLSearchParams(location.hash.slice(1));
-  const [step, number, index] = ["step", "array", "element"].map((key) => parseInt(fields.get(key)));
+  const [step, number, index] = ["step", "array", "element"].map((key) =>
+    parseInt(fields.get(key)),
+  );
   const quantity = quantities[number];
   const exists = quantity && index >= 0 && index < sizeOf(quantity.array.shape);
   show((step || 1) - 1, exists ? { quantity, index } : null);

@@ -92,7 +92,8 @@ function legend() {
     key({ style: `background: ${colour(-SHADES, 70)}` }, "negative"),
     key({ class: "chosen" }, "the chosen number"),
     key({ class: "source" }, "what it came from"),
-    "~ is a root mean square. ← and → step; in an array they choose, until you press Esc.",
+    "~ is a root mean square. Click a number to see its arithmetic.",
+    " ← and → step; in an array they choose, until you press Esc.",
   );
 }
 

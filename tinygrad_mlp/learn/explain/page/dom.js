@@ -17,7 +17,7 @@ function isolated(text) {
   });
 }
 
-/** An attribute that is a function listens for that event. A child may be false, and is left out. */
+/** An attribute that is a function listens for that event. A child that is false is left out. */
 function fill(element, attributes, children) {
   for (const [key, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(key, value);

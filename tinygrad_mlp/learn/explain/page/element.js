@@ -56,7 +56,8 @@ function equationsFrom(element) {
     equations.push({ element: next, tokens });
     const parts = tokens.filter((token) => token.quantity?.madeAt === now);
     const fresh = new Map(parts.map((part) => [elementText(part), part]));
-    if (queue.size + fresh.size <= MOST_EQUATIONS) fresh.forEach((part, key) => queue.set(key, part));
+    if (queue.size + fresh.size <= MOST_EQUATIONS)
+      fresh.forEach((part, key) => queue.set(key, part));
   }
   return equations;
 }
@@ -67,8 +68,10 @@ function remarkOn(element) {
   let remark = "This step cannot be written out for one element.";
   if (madeAt === undefined) remark = "It is given, and comes from no step.";
   else if (madeAt === seed) remark = "The backward pass starts from it.";
-  else if (madeAt !== now) remark = link(() => follow(element), `It comes from step ${madeAt + 1}.`);
-  else if (element.quantity.recipe) remark = "The page has no room for the positions that it needs.";
+  else if (madeAt !== now)
+    remark = link(() => follow(element), `It comes from step ${madeAt + 1}.`);
+  else if (element.quantity.recipe)
+    remark = "The page has no room for the positions that it needs.";
   return html("div", { class: "equation" }, valueLine(element), html("p", {}, remark));
 }
 

@@ -37,7 +37,9 @@ class Figure {
     const attributes = { tabindex: 0, role: "group", "aria-label": this.quantity.name, keydown };
     if (!this.scrolls) return html("div", { ...attributes, class: "cells" }, this.table);
     const [, , rows, columns] = this.array.window;
-    const lastRow = unravel(sizeOf(this.array.shape) - 1, this.array.shape).slice(0, -1).join(",");
+    const lastRow = unravel(sizeOf(this.array.shape) - 1, this.array.shape)
+      .slice(0, -1)
+      .join(",");
     const heading = lastRow ? 8 * lastRow.length + 8 : 0;
     const size = (height, width, spare) =>
       `width: ${heading + width * CELL.width + spare}px; ` +
@@ -64,7 +66,7 @@ class Figure {
       };
       return html("td", attributes, textAt(array, index));
     };
-    const hasRowHeadings = this.scrolls && array.shape.length > 1;
+    const hasRowHeadings = array.shape.length > (this.scrolls ? 1 : 2);
     const row = (at) => {
       const start = at * widthOf(array);
       const heading = html("th", {}, unravel(start, array.shape).slice(0, -1).join(","));

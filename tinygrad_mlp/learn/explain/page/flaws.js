@@ -18,9 +18,10 @@ function flawBadges(vertex) {
     return html("span", { class: `flaw ${kind}${begins ? " begins" : ""}` }, text);
   };
   const { value, grad, sharesAt } = vertex;
+  const beginsInShare = sharesAt.some((at) => beginsIn(steps[at].result));
   return [
     worstFlaw(value) && badge("value", value, beginsIn(value)),
-    grad && worstFlaw(grad) && badge("gradient", grad, sharesAt.some((at) => beginsIn(steps[at].result))),
+    grad && worstFlaw(grad) && badge("gradient", grad, beginsInShare),
   ];
 }
 
@@ -34,11 +35,13 @@ function flawLinks(quantity) {
   });
 }
 
-/** The first NaN of the whole pass, or failing that the first infinity. */
+/** The first NaN of the whole pass. Infinity may be a mask, and is news only if it does harm. */
 function drawFirstFlaw() {
   const inOrder = steps.flatMap((step) => [...step.working.reads, step.result]);
   const firstWith = (kind) => inOrder.find((quantity) => worstFlaw(quantity)?.kind === kind);
-  const quantity = firstWith("NaN") ?? firstWith("inf");
+  const outcomes = [steps[seed].vertex.value, ...steps.slice(seed).map((step) => step.result)];
+  const doesHarm = outcomes.some(worstFlaw);
+  const quantity = firstWith("NaN") ?? (doesHarm && firstWith("inf"));
   if (!quantity) return;
   const { kind, first: index } = worstFlaw(quantity);
   const at = firstSeenAt(quantity);

@@ -1,4 +1,4 @@
-// The graph. The browser sizes the boxes to fit their text, and the edges are drawn to fit the boxes.
+// The graph. The browser sizes the boxes to fit their text, and the edges are drawn to fit them.
 
 const [LANE, BEND, GAP] = [10, 4, 24]; // GAP is that between rows in style.css
 

@@ -47,7 +47,9 @@ class HeatMap {
         height: Math.min(100, 20 * height),
         click,
       },
-      ...[...outlines].map(([shade, d]) => svg("path", { d, style: `fill: ${colour(shade, 100)}` })),
+      ...[...outlines].map(([shade, d]) =>
+        svg("path", { d, style: `fill: ${colour(shade, 100)}` }),
+      ),
       this.marks,
     );
   }

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,20 +45,25 @@ class Recipes:
         self._working, self._arrays, self._number_of = working, arrays, number_of
         self._reads = dict(zip(working.program.inputs, working.reads, strict=True))
         self._named = self._reads | working.parts
-        self._output, self._values = working.program.outputs[0], working.values()
+        (self._output,) = working.program.outputs
         self._variable = set(self._reads)
         for step in working.program.steps:
             if not self._variable.isdisjoint(step.sources):
                 self._variable.add(step)
+
+    @cached_property
+    def _values(self) -> dict[Var, Value]:
+        return self._working.values()
 
     def __iter__(self) -> Iterator[tuple[Quantity, Recipe]]:
         """Each line that has arithmetic to show."""
         for var, quantity in (self._working.parts | {self._output: self._working.result}).items():
             try:
                 with np.errstate(all="ignore"):
-                    yield quantity, self._operand(var) if var in self._reads else self._recipe(var)
+                    recipe = self._operand(var) if var in self._reads else self._recipe(var)
             except _NoArithmeticError:
                 continue
+            yield quantity, recipe
 
     def _operand(self, var: Var) -> Recipe:
         if var in self._named:

@@ -23,7 +23,8 @@ function drawSizes() {
   }
   const bars = weights.map((weight) => weight.bar);
   const ticks = exponents.length ? [high, low].map((e) => html("span", {}, `1e${e}`)) : [];
-  const rows = () => weights.flatMap(({ vertex, bar, size }) => [code(vertex.name), bar, code(size)]);
+  const rows = () =>
+    weights.flatMap(({ vertex, bar, size }) => [code(vertex.name), bar, code(size)]);
   const columns = () => [
     html(
       "div",
