@@ -138,6 +138,12 @@ def test_the_cofactors_of_a_matrix_that_is_singular_to_rounding(n):
     assert_allclose(tg.grad(linalg.det)(left[:, :-1] @ right[:, :-1].T), expected, atol=1e-12)
 
 
+def test_cofactors_keep_their_digits_in_very_unequal_units():
+    units = np.array([1e-6, 1e6, 1e-3, 1e3])
+    gradient = tg.grad(lambda a: linalg.det(units[:, None] * a * units))(WEIGHTS)
+    assert_allclose(gradient, linalg.det(WEIGHTS) * linalg.inv(WEIGHTS).T, 1e-10)
+
+
 def test_cofactors_fit_where_the_determinant_does_not():
     assert_allclose(tg.grad(linalg.det)(1e-200 * np.eye(2)), 1e-200 * np.eye(2))
 

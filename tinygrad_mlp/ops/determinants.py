@@ -12,10 +12,6 @@ from tinygrad_mlp.ops.prod import product_of_others
 _WORST_CONDITION = 1e7  # beyond it, the roundings of det and inv may not cancel to 8 digits
 
 
-def _largest(a: Value) -> Value:
-    return abs(a).max(axis=(-2, -1), keepdims=True)
-
-
 def _others(factors: Value) -> Value:
     """Along the last axis, the product of all the other factors."""
     return np.moveaxis(product_of_others(np.moveaxis(factors, -1, 0)), 0, -1).astype(factors.dtype)
@@ -33,9 +29,8 @@ def _cofactors(a: Value) -> Value:
     volume = det(a)[..., None, None]
     is_flat = (abs(volume) < np.finfo(a.dtype).tiny) | np.isinf(volume)
     inverse = inv(np.where(is_flat, identity(a), a))
-    is_flat = is_flat | (
-        _largest(inverse) / _WORST_CONDITION > 1 / np.where(is_flat, 1, _largest(a))
-    )
+    condition = abs(a * inverse.mT).max(axis=(-2, -1), keepdims=True)  # whatever the rows' units
+    is_flat = is_flat | (condition > _WORST_CONDITION)
     regular = np.where(is_flat, 0, inverse.mT) * np.where(is_flat, 0, volume)
     if not isinstance(is_flat, NumpyLike) and not is_flat.any():  # a traced program does both
         return regular

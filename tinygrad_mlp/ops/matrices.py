@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Settings, Value
-from tinygrad_mlp.engine.sums import FLOAT32_TERMS, accumulator, is_long_product, long_product
+from tinygrad_mlp.engine.sums import FLOAT32_TERMS, is_long_product, long_product
 from tinygrad_mlp.ops.define import BuiltInOp
 
 
@@ -18,13 +18,10 @@ def product(x: Value, y: Value) -> Value:
             return long_product(x, y)
         # `dot` treats a 1 x 1 operand as a scale, and BLAS scales even NaN by 0 to 0.
         return x.dot(y) if x.size > 1 and y.size > 1 else x @ y
-    if not (0 < x.ndim <= 2 and 0 < y.ndim <= 2):
-        return x @ y
-    if accumulator(y.dtype, len(y)) is y.dtype:
-        return x @ y
-    return product(np.atleast_2d(x), y if y.ndim == 2 else y[:, None]).reshape(
-        x.shape[:-1] + y.shape[1:]
-    )
+    if 0 < x.ndim <= 2 and 0 < y.ndim <= 2 and len(y) > FLOAT32_TERMS and y.dtype == np.float32:
+        matrix = product(np.atleast_2d(x), y if y.ndim == 2 else y[:, None])  # for a long vector
+        return matrix.reshape(x.shape[:-1] + y.shape[1:])
+    return x @ y
 
 
 class ProductOp(BuiltInOp):

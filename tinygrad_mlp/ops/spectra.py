@@ -17,15 +17,12 @@ _ROUNDING = 32  # epsilons: equal values come out of LAPACK a few of them apart
 
 # Vectors with a gradient of 0 may be unused, or just multiplied by 0, as in `v * log(w) @ v.T` at
 # the identity. Only the graph knows which. So the factors are packed with a flag, and the vectors
-# are reached through this op, which sets the flag's gradient to 1.
-vectors_of = op(
-    "vectors_of",
-    lambda packed: packed[..., :-1],
-    lambda grad, out, packed: np.concatenate(
-        [grad, np.ones((*grad.shape[:-1], 1), grad.dtype)], -1
-    ),
-    primitive=True,
-)
+# are reached through an op whose rule sets the flag's gradient to 1.
+def _raise_flag(grad: Value, out: Value, packed: Value) -> Value:
+    return np.concatenate([grad, np.ones((*grad.shape[:-1], 1), grad.dtype)], -1)
+
+
+vectors_of = op("vectors_of", lambda packed: packed[..., :-1], _raise_flag, primitive=True)
 
 
 def _resolution(values: Value) -> Value:
