@@ -173,6 +173,14 @@ def test_compiles_for_other_processors(target):
     assert ("fmla" if target is ARM else "zmm") in assembly
 
 
+def test_indexing_and_calls_to_the_c_library_compile_for_arm():
+    def loss(table, ids):
+        return np.cumsum(np.sin(table[ids]) % 3 + table[ids] ** 1.5, 0).sum()
+
+    program = trace(lambda *args: [tg.grad(loss)(*args)], [np.ones((9, 8), "f"), np.arange(5)])
+    assert "powf" in ARM.machine().emit_assembly(parse(ir_of(program, 0, ARM)))
+
+
 @pytest.mark.skipif("+avx512f" not in RUNNABLE[0].features.split(","), reason="needs AVX-512")
 def test_code_for_a_host_with_avx512_uses_its_widest_registers():
     program, state = everything_built_in(tg.softmax_cross_entropy, tg.Adam, "gelu")

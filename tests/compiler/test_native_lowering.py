@@ -111,6 +111,26 @@ def test_a_row_that_is_added_to_very_often_stays_accurate(count, cores):
     np.testing.assert_allclose(total, np.bincount(ids)[:, None] * [0.1, 0.1, 0.1], rtol=1e-6)
 
 
+@pytest.mark.parametrize("is_read_later", [False, True])
+def test_gradient_descent_on_a_large_table_touches_only_the_rows_in_use(is_read_later):
+    def step(table, ids, shares):
+        moved = table - 0.5 * tg.grad(lambda table: (table[ids] * shares).sum())(table)
+        return [moved, (moved @ table[:3].T).sum() if is_read_later else ids]
+
+    table, ids = np.ones((9000, 19), "f"), np.tile([7, -1, 7, 7], 250)
+    shares = np.full((1000, 19), 2.0**-26, "f")  # each of which would be lost beside 1
+    program = trace(step, [table, ids, shares])
+    executable = Executable([program], 1, "native")
+    (ids_place, shares_place), run, _ = executable.routines[0]
+    executable.state[0][...], ids_place[...], shares_place[...] = table, ids, shares
+    assert not run()
+    table[7], table[-1] = 1 - 750 * 2.0**-27, 1 - 250 * 2.0**-27
+    np.testing.assert_array_equal(executable.state[0], table)
+    if not is_read_later:
+        tasks = Assembly([program], 1, HOST).plans[0].tasks
+        assert [s.kind for t in tasks for s in t.steps if s.size == table.size] == ["add_to_rows"]
+
+
 @settings(max_examples=20)
 @given(awkward, small, small, floats, targets)
 def test_joining_and_splitting(rows, steps, width, dtype, target):

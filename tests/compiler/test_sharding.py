@@ -27,6 +27,10 @@ ROWS_APART = {
     "three axes": lambda x, w: (x.reshape(13, 2, 3) * w[:2, :3]).max(1).sum(0),
     "a total that goes back to the rows": lambda x, w: np.square(x @ w - (x @ w).mean(0)).sum(0),
     "a total beside the rows' own": lambda x, w: (x / np.abs(x).sum(1, keepdims=True)).sum() * w,
+    "steps in time": lambda x, w: tg.grad(lambda x: (x[:, 1] * x[:, 4]).sum())(x * w[0]).sum(0),
+    "joined and totalled": lambda x, w: np.concatenate([x, x @ w], 1).cumsum(1).sum(0),
+    "a matrix for each row": lambda x, w: ((m := x.reshape(13, 2, 3)) @ np.tanh(m.mT)).sum(0),
+    "a lookup for each row": lambda x, w: tg.grad(lambda w: (w[x.argmin(1)] * x).sum())(w) @ w[1],
     "a vector for each row": lambda x, w: (x @ w[0]) @ x,
 }
 ROWS_TOGETHER = {
@@ -34,6 +38,8 @@ ROWS_TOGETHER = {
     "neighbouring rows": lambda x, w: ((x @ w)[1:] * x[:-1]).sum(0) + x.sum(),
     "reversed rows": lambda x, w: (np.tanh(x)[::-1] * x).sum(),
     "rows run together": lambda x, w: (np.tanh(x).reshape(6, 13) @ x).sum(),
+    "a running total": lambda x, w: (x @ w).cumsum(0).sum(0),
+    "rows joined to rows": lambda x, w: (np.concatenate([x, x @ w]) ** 2).sum(0),
     "a result for each row": lambda x, w: x @ w - x.sum(0),
 }
 
@@ -72,6 +78,24 @@ def test_shards_give_numpys_result(name, count, shards, monkeypatch):
         compiled.state[0][...], place[...] = w, x
         assert not run()
         np.testing.assert_allclose(result, fn(x, w), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize(("rows", "count", "is_even"), [(8, 2, True), (16, 8, True), (8, 3, False)])
+def test_rows_that_run_together_are_cut_only_into_equal_parts(
+    rows, count, is_even, shards, monkeypatch
+):
+    def fn(w, x):
+        return [w, (np.tanh(x @ w) * x[:, :1]).max(1).sum(0)]
+
+    monkeypatch.setattr(planning, "_shard_count", lambda *_: count)
+    rng = np.random.default_rng(0)
+    w, x = rng.normal(size=(6, 6)), rng.normal(size=(rows, 5, 6))
+    compiled = executable.Executable([trace(fn, [w, x])], 1, "native")
+    (place,), run, (result,) = compiled.routines[0]
+    compiled.state[0][...], place[...] = w, x
+    assert not run()
+    assert len(shards) == count * is_even
+    np.testing.assert_allclose(result, fn(w, x)[1], rtol=1e-12)
 
 
 def trained(sizes, batch, options, backend="native"):

@@ -124,7 +124,12 @@ class Plan:
 
     def _can_replace(self, old: Var, new: Var, task: Task) -> bool:
         """Whether `task` reads each element of `old` only to make that same element of `new`."""
-        if not new.is_elementwise or (old.size, old.dtype) != (new.size, new.dtype):
+        if new.kind == "add_to_rows":  # of its arguments, that is true only of the table
+            if old in (self._layouts[arg].base for arg in new.args[:2]):
+                return False
+        elif not new.is_elementwise:
+            return False
+        if (old.size, old.dtype) != (new.size, new.dtype):
             return False
         wanted = (new.shape, 0, self._layouts[new].strides)
         readings = [var for var in task.operands if self._layouts[var].base is old]

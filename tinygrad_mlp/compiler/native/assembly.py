@@ -58,8 +58,8 @@ class Assembly:
         table, starts, fetching_starts, work = self._table, [], [], []
         for plan in self.plans:
             fetching_starts.append(len(table.words))
-            for call in () if orders is None else batches.fetches(plan.inputs, orders):
-                self._call(call)
+            if orders is not None:
+                self._call(batches.fetch(plan.inputs, orders))
             starts.append(len(table.words))
             work.append(sum(map(kernels.work, plan.tasks)))
             self._add(plan, work[-1])
@@ -93,12 +93,13 @@ class Assembly:
                 self._call(call)
             return
         self._board = self._board or self.plans[-1].reserve(team.BOARD_BYTES)
-        with table.enclosing("share", [self._board, len(pieces), *[0] * len(pieces)]) as job:
-            for piece, calls in enumerate(pieces):
-                table.words[job + 2 + piece] = len(table.words) - job
-                for call in calls:
-                    self._call(call, piece)
-                table.end()
+        job = table.call("share", [self._board, len(pieces), *[0] * (len(pieces) + 1)])
+        for piece, calls in enumerate(pieces):
+            table.words[job + 2 + piece] = len(table.words) - job
+            for call in calls:
+                self._call(call, piece)
+            table.end()
+        table.words[job + 2 + len(pieces)] = len(table.words) - job
 
     def _call(self, call: Call, piece: int = 0) -> None:
         words = [*call.kernel.numbers, *call.addresses]

@@ -2,13 +2,13 @@
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import MemoryMap, Place
-from tinygrad_mlp.compiler.native.ir import Call, Function, Kernel
+from tinygrad_mlp.compiler.native.ir import Call, Function
 from tinygrad_mlp.compiler.native.runtime import WORD, Pauses, through_pauses
 from tinygrad_mlp.compiler.native.team import Team
 from tinygrad_mlp.engine.dispatch import Array
@@ -97,21 +97,17 @@ def orders_bytes(tables: int) -> int:
     return WORD * (len(_FIELDS) + tables)
 
 
-def fetches(inputs: list[Place], orders: int) -> Iterator[Call]:
-    """The calls that copy a batch's rows from the tables to the program's inputs."""
-    for k, place in enumerate(inputs):
-        kernel = _fetch_kernel(place.shape[0], math.prod(place.shape[1:]) * place.dtype.itemsize)
-        yield Call(kernel, [orders, orders + orders_bytes(k), place.address])
-
-
-@lru_cache(64)
-def _fetch_kernel(count: int, row_bytes: int) -> Kernel:
+def fetch(inputs: list[Place], orders: int) -> Call:
+    """The call that copies a batch's rows from the tables to the program's inputs."""
     f = Function()
-    rows, table = f.let("load ptr, ptr %p0"), f.let("load ptr, ptr %p1")
-    with f.loop(count) as i:
+    fields = [0, *range(len(_FIELDS), len(_FIELDS) + len(inputs))]
+    rows, *tables = (f.let(f"load ptr, ptr {f.advance('%p0', k, WORD)}") for k in fields)
+    with f.loop(inputs[0].shape[0]) as i:
         row = f.let(f"load i64, ptr {f.advance(rows, i, WORD)}")
-        f.copy(f.advance(table, row, row_bytes), f.advance("%p2", i, row_bytes), row_bytes)
-    return f.kernel(3)
+        for k, (table, place) in enumerate(zip(tables, inputs, strict=True), start=1):
+            length = math.prod(place.shape[1:]) * place.dtype.itemsize
+            f.copy(f.advance(table, row, length), f.advance(f"%p{k}", i, length), length)
+    return Call(f.kernel(1 + len(inputs)), [orders, *(place.address for place in inputs)])
 
 
 class BatchLoop:

@@ -41,6 +41,15 @@ class Call(NamedTuple):
     scratch_bytes: int = 0  # if not 0, the kernel takes that much spare memory as well
 
 
+def on_to_next(words: Index) -> str:
+    """The end of a kernel that has this many words: a jump to the kernel after it in the table."""
+    return f"""%next_at = getelementptr i64, ptr %words, i64 {words}
+    %next = load ptr, ptr %next_at
+    %next_words = getelementptr i64, ptr %next_at, i64 1
+    %outcome = musttail call i64 %next(ptr %arena, ptr %next_words)
+    ret i64 %outcome"""
+
+
 def module_of(kernels: Sequence[Kernel]) -> str:
     declarations = {line for kernel in kernels for line in kernel.declarations}
     return "\n".join([*sorted(declarations), *(kernel.text for kernel in kernels)])
@@ -58,7 +67,7 @@ class Function:
         self._block = "entry"
         self._count = 0
         self._numbers: list[int] = []
-        self._distances: dict[int, str] = {}
+        self._strides: dict[int, str] = {}
 
     def kernel(self, pointers: int) -> Kernel:
         numbers = len(self._numbers)
@@ -69,7 +78,7 @@ class Function:
         lines += [
             f"%p{k} = getelementptr i8, ptr %arena, i64 %w{numbers + k}" for k in range(pointers)
         ]
-        body = "\n".join([*lines, *self._lines, "ret i64 0"])
+        body = "\n".join([*lines, *self._lines, on_to_next(numbers + pointers)])
         name = "kernel_" + sha256(body.encode()).hexdigest()[:32]
         text = f"define i64 @{name}(ptr %arena, ptr %words) nounwind {{\n{body}\n}}"
         return Kernel(name, text, frozenset(self.declarations), tuple(self._numbers))
@@ -181,15 +190,12 @@ class Function:
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {distance}")
 
     def leap(self, pointer: str, index: Index, stride: int) -> str:
-        """`advance`, for a stride that depends on the shape."""
-        if index == 0 or abs(stride) <= 8:
+        """`advance`, with a loop's stride among the words of each call."""
+        if isinstance(index, int) or abs(stride) <= 8:
             return self.advance(pointer, index, stride)
-        known = index * stride if isinstance(index, int) else stride
-        if known not in self._distances:
-            self._distances[known] = self.number(known)
-        distance = self._distances[known]
-        if isinstance(index, str):
-            distance = self.let(f"mul nsw i64 {index}, {distance}")
+        if stride not in self._strides:
+            self._strides[stride] = self.number(stride)
+        distance = self.let(f"mul nsw i64 {index}, {self._strides[stride]}")
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {distance}")
 
     def copy(self, source: str, to: str, size: Index) -> None:

@@ -21,8 +21,8 @@ from tinygrad_mlp.compiler.tasks import Task
 from tinygrad_mlp.ops.define import OPS
 from tinygrad_mlp.ops.indexing import Key
 
-# Besides products, and what fuses into loops.
-KINDS = ("take_rows", "add_rows", "cumsum", "concatenate", "scatter_add")
+ROW_KINDS = ("take_rows", "add_rows", "add_to_rows")  # their results have to lie row by row
+KINDS = (*ROW_KINDS, "cumsum", "concatenate", "scatter_add")  # besides products and fused loops
 _WORTH_A_PIECE = 1 << 16  # multiplications, or the like of them in time: over a microsecond
 _GRAIN = 16  # elements; pieces that begin on separate cache lines do not fight over one
 Piece = list[Call]
@@ -38,6 +38,8 @@ def work(task: Task) -> int:
     width = 2 if any(step.dtype.char == "d" for step in task.steps) else 1
     if step.kind == "matmul":
         return width * multiplications(step)
+    if step.kind == "add_to_rows":  # which passes over most of its result
+        step = step.sources[0]
     elements = math.prod(task.domain[0]) if task.domain else step.size
     return width * elements * (3 + work_per_element(task))
 
@@ -72,6 +74,9 @@ class Kernels:
                 return [[rows.take_rows(args[0], *part, self._target)] for part in parts]
             case "add_rows":
                 return [*self._added_rows(args[0], args[1], out, count)]
+            case "add_to_rows":
+                copies = [] if args[2] == out else [self._copy(args[2], out)]
+                return [[*copies, rows.add_rows(args[0], args[1], out, 0, False, self._target)]]
             case "cumsum":
                 return [[rows.cumsum(args[0], out, step.settings["axis"], self._target)]]
             case "concatenate":
@@ -111,7 +116,10 @@ class Kernels:
         """Each piece is a part of the table, and passes over the values for the other parts."""
         for run in _runs(out.shape[0], pieces if out.shape[0] > values.shape[0] else 1):
             part = out.part(0, run)
-            yield [self._zeros(part), rows.add_rows(values, numbers, part, run.start, self._target)]
+            yield [
+                self._zeros(part),
+                rows.add_rows(values, numbers, part, run.start, True, self._target),
+            ]
 
     def _added_slices(self, values: list[Place], keys: list[Key], out: Place) -> Iterator[Call]:
         yield self._zeros(out)

@@ -77,7 +77,7 @@ class Planner:
     def plan(self, program: Program, state: int, start: int) -> Plan:
         """Lay out none of the batch's matrices by columns, the narrow ones, or all of them."""
         rows = row_wise(program, program.inputs[state:])
-        rows = {var for var in rows if var.kind != "take_rows"}  # whose kernel writes whole rows
+        rows = {var for var in rows if var.kind not in kernels.ROW_KINDS}
         narrow = {var for var in rows if var.ndim == 2 and var.shape[1] < _NARROW}
         in_vectors = cache(self._in_vectors)
         # Only views, and the steps that make or read those matrices, are worth trying out.

@@ -3,6 +3,7 @@
 None of them trusts a row's number. A bad one fails its assertion; here it only has to do no harm.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -56,13 +57,16 @@ def take_rows(table: Place, rows: Place, out: Place, target: Target) -> Call:
     return Call(f.kernel(3), [table.address, rows.address, out.address])
 
 
-def add_rows(values: Place, rows: Place, out: Place, first: int, target: Target) -> Call:
-    """Add to `out`, which is the part of a table of zeros from row `first` on.
+def add_rows(
+    values: Place, rows: Place, out: Place, first: int, to_zeros: bool, target: Target
+) -> Call:
+    """Add to `out`, which is the part of a table from row `first` on.
 
-    Long sums are kept in a wider table in spare memory. Only the rows in use are ever touched.
+    Small terms must not be lost beside a large one. So long sums, and those that will be added to
+    something, are first made in spare memory. Only the rows in use are ever touched.
     """
     f = _Rows(out, target)
-    wide = out._replace(dtype=accumulator(out.dtype, values.shape[0]))
+    spare = out._replace(dtype=accumulator(out.dtype, values.shape[0]))
 
     @contextmanager
     def each_row() -> Iterator[tuple[Index, str]]:
@@ -71,19 +75,23 @@ def add_rows(values: Place, rows: Place, out: Place, first: int, target: Target)
             with f.only_if(f.let(f"icmp ult i64 {number}, {f.number(out.shape[0])}")):
                 yield i, number
 
-    addresses, is_long = [values.address, rows.address, out.address], wide.dtype != out.dtype
-    if is_long:
-        with each_row() as (_, number):
-            f.assign(f.row("%p3", wide, number), wide)
-    with each_row() as (i, number):
-        total = f.row("%p3" if is_long else "%p2", wide, number)
-        f.assign(total, wide, (total, wide), (f.row("%p0", values, i), values))
-    if not is_long:
+    def add_up(into: str) -> None:
+        with each_row() as (i, number):
+            total = f.row(into, spare, number)
+            f.assign(total, spare, (total, spare), (f.row("%p0", values, i), values))
+
+    addresses = [values.address, rows.address, out.address]
+    if to_zeros and spare.dtype == out.dtype:
+        add_up("%p2")
         return Call(f.kernel(3), addresses)
     with each_row() as (_, number):
-        f.assign(f.row("%p2", out, number), out, (f.row("%p3", wide, number), wide))
-    spare = out.shape[0] * out.shape[1] * wide.dtype.itemsize
-    return Call(f.kernel(4), addresses, spare)
+        f.assign(f.row("%p3", spare, number), spare)
+    add_up("%p3")
+    with each_row() as (_, number):
+        row, total = f.row("%p2", out, number), f.row("%p3", spare, number)
+        f.assign(row, out, (row, out), (total, spare))
+        f.assign(total, spare)  # in case this row comes up again
+    return Call(f.kernel(4), addresses, math.prod(out.shape) * spare.dtype.itemsize)
 
 
 def cumsum(source: Place, out: Place, axis: int, target: Target) -> Call:

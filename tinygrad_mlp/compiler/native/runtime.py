@@ -1,19 +1,17 @@
-"""A native program is a table of calls, and one small loop that makes them.
+"""A native program is a table of calls.
 
-    kernel's address, length of this call, words for the kernel ...
-    kernel's address, length of this call, words for the kernel ...
-    0
+    a kernel's address, words for that kernel ..., the next kernel's address, words ..., and so on
 
 So only kernels go through LLVM, and a network of a thousand equal layers needs no more of them than
-one of three. A kernel returns 0 to go on. Anything else ends the run: FAILED for a check that does
-not hold, or the position from which to resume once NumPy has done a step that has no kernel.
+one of three. Each kernel ends by jumping to the next, until one returns: 0 at the end, FAILED for a
+check that does not hold, or the position to resume from once NumPy has done a step for us.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from tinygrad_mlp.compiler.native.ir import on_to_next
 from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.engine.dispatch import Array
 
@@ -22,25 +20,8 @@ WORD = 8  # bytes
 Pauses = dict[int, tuple[Source, int]]  # by position: NumPy's steps, and that position's address
 
 FUNCTIONS = f"""
-define i64 @run(ptr %arena, ptr %first) nounwind {{
-entry:
-  br label %look
-look:
-  %call = phi ptr [%first, %entry], [%next, %make]
-  %kernel = load ptr, ptr %call
-  %is_over = icmp eq ptr %kernel, null
-  br i1 %is_over, label %leave, label %make
-make:
-  %length_at = getelementptr i64, ptr %call, i64 1
-  %length = load i64, ptr %length_at
-  %next = getelementptr i64, ptr %call, i64 %length
-  %words = getelementptr i64, ptr %call, i64 2
-  %status = call i64 %kernel(ptr %arena, ptr %words)
-  %went_well = icmp eq i64 %status, 0
-  br i1 %went_well, label %look, label %leave
-leave:
-  %result = phi i64 [0, %look], [%status, %make]
-  ret i64 %result
+define i64 @run(ptr %arena, ptr %words) nounwind {{
+{on_to_next(0)}
 }}
 
 ; Its word is the address of a condition.
@@ -49,14 +30,17 @@ define i64 @check(ptr %arena, ptr %words) nounwind {{
   %condition_at = getelementptr i8, ptr %arena, i64 %address
   %condition = load i8, ptr %condition_at
   %is_false = icmp eq i8 %condition, 0
-  %status = select i1 %is_false, i64 {FAILED}, i64 0
-  ret i64 %status
+  br i1 %is_false, label %failed, label %held
+failed:
+  ret i64 {FAILED}
+held:
+{on_to_next(1)}
 }}
 
-; Its word is the position of the next call.
-define i64 @pause(ptr %arena, ptr %words) nounwind {{
-  %position = load i64, ptr %words
-  ret i64 %position
+; Its word is what to return.
+define i64 @leave(ptr %arena, ptr %words) nounwind {{
+  %status = load i64, ptr %words
+  ret i64 %status
 }}
 """
 
@@ -68,25 +52,19 @@ class Table:
         self.words: list[int] = []
         self.uses: dict[str, list[int]] = defaultdict(list)  # positions, by the kernel's name
 
-    def call(self, name: str, words: Sequence[int]) -> None:
+    def call(self, name: str, words: Sequence[int]) -> int:
+        """Add a call, and return the position of its words."""
         self.uses[name].append(len(self.words))
-        self.words += [0, 2 + len(words), *words]
-
-    @contextmanager
-    def enclosing(self, name: str, words: Sequence[int]) -> Iterator[int]:
-        """A call whose words go on with all that the block adds. Gives their position."""
-        start = len(self.words)
-        self.call(name, words)
-        yield start + 2
-        self.words[start + 1] = len(self.words) - start
+        self.words += [0, *words]
+        return len(self.words) - len(words)
 
     def pause(self) -> int:
         """The position that a run returns when it gets here."""
-        self.call("pause", [len(self.words) + 3])
+        self.call("leave", [len(self.words) + 2])
         return len(self.words)
 
     def end(self) -> None:
-        self.words.append(0)
+        self.call("leave", [0])
 
 
 def through_pauses(

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import LINE
+from tinygrad_mlp.compiler.native.ir import on_to_next
 from tinygrad_mlp.compiler.native.trials import Trials
 from tinygrad_mlp.engine.dispatch import Array
 
@@ -88,22 +89,26 @@ leave:
   ret void
 }}
 
-; A job's words: the board's address, how many pieces there are, and how far on their calls begin.
-define i64 @share(ptr %arena, ptr %job) nounwind {{
-  %address = load i64, ptr %job
+; A job's words: the board's address; how many pieces there are; and how far on the calls of each
+; begin, and then those that follow the job.
+define i64 @share(ptr %arena, ptr %words) nounwind {{
+  %address = load i64, ptr %words
   %board = getelementptr i8, ptr %arena, i64 %address
-  %pieces_at = getelementptr i64, ptr %job, i64 1
+  %pieces_at = getelementptr i64, ptr %words, i64 1
   %pieces = load i64, ptr %pieces_at
   %posted_at = getelementptr i8, ptr %board, i64 {_POSTED}
   %job_at = getelementptr i8, ptr %board, i64 {_JOB}
   %first_at = getelementptr i8, ptr %board, i64 {_FIRST}
   %first = load atomic i64, ptr %posted_at monotonic, align 8
   %posted = add i64 %first, %pieces
-  store ptr %job, ptr %job_at
+  store ptr %words, ptr %job_at
   store i64 %first, ptr %first_at
   store atomic i64 %posted, ptr %posted_at release, align 8
   call void @until(ptr %arena, ptr %board, i64 {_FINISHED}, i64 %posted, i1 true)
-  ret i64 0
+  %offsets = getelementptr i64, ptr %words, i64 2
+  %length_at = getelementptr i64, ptr %offsets, i64 %pieces
+  %length = load i64, ptr %length_at
+{on_to_next("%length")}
 }}
 
 define void @help(ptr %arena, ptr %board, i64 %shift) nounwind {{

@@ -31,6 +31,12 @@ class Lowering(Canonicalizer):
             lowered = self._followed(products.summed_over_stack, step.args[0].args)
             return self.reshaped(lowered, step.shape)
         if (
+            step.kind == "subtract"
+            and fits_in_vectors(step)
+            and (args := indexing.sparse_update(step))
+        ):
+            return self._followed(indexing.descended, args)
+        if (
             (choose := _RECIPES.get(step.kind))
             and fits_in_vectors(step)
             and (recipe := choose(step))

@@ -34,8 +34,14 @@ def _add_rows(values: Array, rows: Array, count: int) -> Array:
     return total.astype(values.dtype, copy=False)
 
 
+def _add_to_rows(values: Array, rows: Array, table: Array) -> Array:
+    return table + _add_rows(values, rows, len(table))
+
+
 take_rows = _RowOp("take_rows", lambda table, rows: table.take(rows, 0, mode="clip"), [None] * 2)
 add_rows = _RowOp("add_rows", _add_rows, [None] * 2)
+add_to_rows = _RowOp("add_to_rows", _add_to_rows, [None] * 3)
+_SPARSE = 8  # times as many rows in a table as are added to it
 
 
 def is_understood(keys: Sequence[Key], arrays: Sequence[Var]) -> bool:
@@ -118,6 +124,22 @@ def scatter_add(
         parts = (values.astype(wide) for _, values in slices)
         totals.append(indexing.scatter_add(*parts, **settings, shape=shape).astype(dtype))
     return reduce(add, totals)
+
+
+def sparse_update(step: Var) -> tuple[Var, ...] | None:
+    """For `table - rate * add_rows(values, rows)` on a few of its rows: the four of those."""
+    table, change = step.args
+    if change.kind != "multiply" or not table.shape == change.shape == step.shape:
+        return None
+    rate, gradient = sorted(change.args, key=lambda var: var.size)
+    if rate.size > 1 or gradient.kind != "add_rows" or gradient.shape != step.shape:
+        return None
+    values, rows = gradient.args
+    return (table, rate, values, rows) if rows.size * _SPARSE <= step.shape[0] else None
+
+
+def descended(table: Value, rate: Value, values: Value, rows: Value) -> Value:
+    return add_to_rows(-rate * values, rows, table)
 
 
 def _filled(group: list[tuple[_Lookup, Value]]) -> Value:
