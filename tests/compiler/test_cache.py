@@ -105,7 +105,9 @@ def test_a_damaged_file_is_ignored_and_replaced(damage, folder, work):
 
 def test_code_of_another_processor_or_version_is_not_used(folder, work, monkeypatch):
     work()
-    assert work(target=RUNNABLE[0]._replace(cpu="generic")) == ALL
+    assert (
+        work(target=RUNNABLE[0]._replace(features=RUNNABLE[0].features.rpartition(",")[0])) == ALL
+    )
     monkeypatch.setattr(cache, "_version", lambda: ("another",))
     assert work() == ALL
 

@@ -175,7 +175,7 @@ def test_compiles_for_other_processors(target):
 
 def test_indexing_and_calls_to_the_c_library_compile_for_arm():
     def loss(table, ids):
-        return np.cumsum(np.sin(table[ids]) % 3 + table[ids] ** 1.5, 0).sum()
+        return np.cumsum(np.sin(table[ids]) % 3 + table[ids] ** 1.7, 0).sum()
 
     program = trace(lambda *args: [tg.grad(loss)(*args)], [np.ones((9, 8), "f"), np.arange(5)])
     assert "powf" in ARM.machine().emit_assembly(parse(ir_of(program, 0, ARM)))

@@ -29,7 +29,7 @@ ROWS_APART = {
     "a total beside the rows' own": lambda x, w: (x / np.abs(x).sum(1, keepdims=True)).sum() * w,
     "steps in time": lambda x, w: tg.grad(lambda x: (x[:, 1] * x[:, 4]).sum())(x * w[0]).sum(0),
     "joined and totalled": lambda x, w: np.concatenate([x, x @ w], 1).cumsum(1).sum(0),
-    "a matrix for each row": lambda x, w: ((m := x.reshape(13, 2, 3)) @ np.tanh(m.mT)).sum(0),
+    "a matrix for each row": lambda x, w: ((m := x.reshape(13, 2, 3)) @ np.tanh(m.mT)).max(0),
     "a lookup for each row": lambda x, w: tg.grad(lambda w: (w[x.argmin(1)] * x).sum())(w) @ w[1],
     "a vector for each row": lambda x, w: (x @ w[0]) @ x,
 }

@@ -6,14 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tinygrad_mlp.compiler.memory import MemoryMap
 from tinygrad_mlp.compiler.native import cache, library, planning, team
 from tinygrad_mlp.compiler.native.assembly import Assembly, Calls
 from tinygrad_mlp.compiler.native.batches import BatchLoop
 from tinygrad_mlp.compiler.native.library import RUNTIME, Library
-from tinygrad_mlp.compiler.native.runtime import WORD, through_pauses
+from tinygrad_mlp.compiler.native.runtime import Linked
 from tinygrad_mlp.compiler.native.target import Target, host
 from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program
@@ -35,36 +33,25 @@ class NativeCode:
         cores: int,
     ) -> None:
         self.memory, self._calls = memory, calls
-        self._libraries = libraries  # which hold the code that the table points to
         homes = {name: each for each in libraries for name in each.names}
         runtime = homes[RUNTIME.name]
-        self._table = np.array(calls.words, np.int64)
-        for name, positions in calls.uses.items():
-            self._table[positions] = homes.get(name, runtime).address(name)
-        self._first_word = self._table.ctypes.data
-        self._pauses = {k: (source, self._address(k)) for k, source in pauses.items()}
-        self._run = _RUN(runtime.address("run"))
-
+        self._table = table = Linked(
+            calls.words, calls.uses, pauses, lambda name: homes.get(name, runtime).address(name)
+        )
+        self._run = _RUN(table.address_of("run"))
         self._team = self.loop = None
         if calls.board is not None:
-            self._team = team.Team(runtime, calls.board, cores - 1, calls.work[0])
+            self._team = team.Team(table, calls.board, cores - 1, calls.work[0])
         if calls.orders is not None:
-            starts = [*map(self._address, calls.fetching_starts)]
-            self.loop = BatchLoop(
-                runtime.address("batches"), memory, starts, calls.orders, self._team, self._pauses
-            )
+            self.loop = BatchLoop(table, memory, calls.fetching_starts, calls.orders, self._team)
 
     def bind(self, number: int, arena: Array) -> Callable[[], Any]:
         """A function that runs that program on `arena`, and returns true if a check fails."""
-        enter = partial(self._run, ctypes.c_void_p(arena.ctypes.data))
-        start = ctypes.c_void_p(self._address(self._calls.starts[number]))
-        call = partial(through_pauses(enter, self._pauses, arena) if self._pauses else enter, start)
-        call.__dict__["keeps_alive"] = self, arena
+        enter = partial(self._run, arena.ctypes.data_as(ctypes.c_void_p))
+        start = self._table.address_at(self._calls.starts[number])
+        call = partial(self._table.entered_by(enter, arena), start)
         is_long = self._calls.work[number] >= team.WORTH_WAKING_HELPERS
         return partial(self._team.run, arena, call) if self._team and is_long else call
-
-    def _address(self, position: int) -> int:
-        return int(self._first_word + WORD * position)
 
 
 def compile_natively(

@@ -2,14 +2,14 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import MemoryMap, Place
 from tinygrad_mlp.compiler.native.ir import Call, Function
-from tinygrad_mlp.compiler.native.runtime import WORD, Pauses, through_pauses
+from tinygrad_mlp.compiler.native.runtime import WORD, Linked
 from tinygrad_mlp.compiler.native.team import Team
 from tinygrad_mlp.engine.dispatch import Array
 
@@ -18,6 +18,8 @@ _FIELDS = (
     *("rows", "done", "count", "first", "per_pass", "order", "pass_bytes", "batch_bytes"),
     *("results", "result_bytes", "full_calls", "last_calls", "full_result", "last_result"),
 )
+_DONE, _COUNT, _FIRST, _RESULTS = map(_FIELDS.index, ("done", "count", "first", "results"))
+_MISMATCH = "These tables and rows are not those that the loop was compiled for."
 _READ_FIELDS = "\n".join(
     f"  %{name}_at = getelementptr i64, ptr %orders, i64 {k}\n  %{name} = load i64, ptr %{name}_at"
     for k, name in enumerate(_FIELDS)
@@ -114,30 +116,31 @@ class BatchLoop:
     """The compiled loop. It trusts its arguments, so they are all checked here.
 
     The first program takes a full batch, and the last takes the last batch of each pass. `starts`
-    has the address of each one's calls.
+    has the position of each one's calls.
     """
 
     def __init__(
         self,
-        address: int,
+        calls: Linked,
         memory: MemoryMap,
         starts: Sequence[int],
         orders: int,
         team: Team | None,
-        pauses: Pauses,
     ) -> None:
-        self._function, self._orders, self._team = _BATCHES(address), orders, team
-        self._pauses = pauses
+        self._function, self._orders, self._team = (
+            _BATCHES(calls.address_of("batches")),
+            orders,
+            team,
+        )
+        self._calls = calls
         self._full, self._last = memory.inputs[0], memory.inputs[-1]
         (full_result,), (last_result,) = memory.outputs[0], memory.outputs[-1]
         self._result = full_result.dtype
         self._fixed = {
-            "rows": 0,
-            "done": 0,
             "batch_bytes": WORD * self._full[0].shape[0],
             "result_bytes": self._result.itemsize,
-            "full_calls": starts[0],
-            "last_calls": starts[-1],
+            "full_calls": calls.address_at(starts[0]),
+            "last_calls": calls.address_at(starts[-1]),
             "full_result": full_result.address,
             "last_result": last_result.address,
         }
@@ -145,41 +148,54 @@ class BatchLoop:
     def __call__(
         self, arena: Array, tables: Sequence[Array], order: Array, first: int, results: Array
     ) -> int:
-        """Run a step for each of `results`, and return how many went well.
+        return self.bound(arena, tables, order)(first, results)
+
+    def bound(
+        self, arena: Array, tables: Sequence[Array], order: Array
+    ) -> Callable[[int, Array], int]:
+        """`run(first, results)`, which takes a step for each result, and says how many went well.
 
         Each row of `order` lists the tables' rows for one pass; `first` counts batches from the
         start of `order`. A step goes badly if a check fails or its result is not finite.
         """
-        full, last = self._full, self._last
+        full, last, passes = self._full, self._last, len(order)
         per_pass = -(-order.shape[1] // full[0].shape[0])
-        used = order[:1] if order.strides[0] == 0 else order
+        is_repeated = order.strides[0] == 0
+        rows = np.array(
+            order[:1] if is_repeated else order, order="C"
+        )  # ours, so it stays as checked
         if not (
             all(
                 (t.dtype, t.shape[1:], t.flags.c_contiguous) == (p.dtype, p.shape[1:], True)
                 for t, p in zip(tables, full, strict=True)
             )
-            and order.dtype == np.int64
-            and order[0].flags.c_contiguous
-            and order.shape[1] == (per_pass - 1) * full[0].shape[0] + last[0].shape[0]
-            and used.view(np.uint64).max() < min(map(len, tables))
-            and 0 <= first < first + len(results) <= per_pass * len(order)
-            and (results.dtype, results.flags.c_contiguous) == (self._result, True)
+            and rows.dtype == np.int64
+            and rows.shape[1] == (per_pass - 1) * full[0].shape[0] + last[0].shape[0]
+            and rows.view(np.uint64).max() < min(map(len, tables))
         ):
-            raise ValueError("These tables and rows are not those that the loop was compiled for.")
-        orders = arena[self._orders :][: orders_bytes(len(tables))].view(np.int64)
-        orders[len(_FIELDS) :] = [table.ctypes.data for table in tables]
-        fields = self._fixed | {"per_pass": per_pass, "pass_bytes": order.strides[0]}
-        fields["order"] = order.ctypes.data
+            raise ValueError(_MISMATCH)
+        fields = self._fixed | {"per_pass": per_pass, "order": rows.ctypes.data}
+        fields["pass_bytes"] = 0 if is_repeated else rows[0].nbytes
+        addresses = [table.ctypes.data for table in tables]
+        standing = np.array([*(fields.get(name, 0) for name in _FIELDS), *addresses], np.int64)
+        orders = arena[self._orders :][: standing.nbytes].view(np.int64)
         enter = partial(self._function, arena.ctypes.data, orders.ctypes.data)
-        finish = through_pauses(enter, self._pauses, arena)
+        finish = self._calls.entered_by(enter, arena)
 
-        def run(steps: range) -> int:
-            into = results[steps.start :].ctypes.data
-            fields.update(first=first + steps.start, count=len(steps), results=into)
-            orders[: len(_FIELDS)] = [fields[name] for name in _FIELDS]
+        def take(first: int, results: Array, steps: range, held: object = (*tables, rows)) -> int:
+            # `held` keeps alive the arrays whose addresses are among the orders.
+            into = results.ctypes.data + steps.start * results.itemsize
+            orders[:] = standing
+            orders[_FIRST], orders[_COUNT], orders[_RESULTS] = first + steps.start, len(steps), into
             finish(0)
-            return int(orders[_FIELDS.index("done")])
+            return int(orders[_DONE])
 
-        if self._team is None:
-            return run(range(len(results)))
-        return self._team.run_many(arena, run, len(results))
+        def run(first: int, results: Array) -> int:
+            is_writable = results.dtype == self._result and results.flags.carray
+            if not (is_writable and 0 <= first < first + results.size <= per_pass * passes):
+                raise ValueError(_MISMATCH)
+            if self._team is None:
+                return take(first, results, range(results.size))
+            return self._team.run_many(arena, partial(take, first, results), results.size)
+
+        return run

@@ -9,7 +9,8 @@ check that does not hold, or the position to resume from once NumPy has done a s
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import numpy as np
 
 from tinygrad_mlp.compiler.native.ir import on_to_next
 from tinygrad_mlp.compiler.numpy_source import Source
@@ -17,7 +18,6 @@ from tinygrad_mlp.engine.dispatch import Array
 
 FAILED = -1
 WORD = 8  # bytes
-Pauses = dict[int, tuple[Source, int]]  # by position: NumPy's steps, and that position's address
 
 FUNCTIONS = f"""
 define i64 @run(ptr %arena, ptr %words) nounwind {{
@@ -67,16 +67,33 @@ class Table:
         self.call("leave", [0])
 
 
-def through_pauses(
-    enter: Callable[[Any], int], pauses: Pauses, arena: Array
-) -> Callable[[Any], int]:
-    """`enter`, resumed until it ends. NumPy's steps run from Python, so they can simply raise."""
-    bound = {status: (source.bind(arena), address) for status, (source, address) in pauses.items()}
+class Linked:
+    """A table with its kernels' addresses filled in. Through `address_of` it keeps them alive."""
 
-    def run(start: Any) -> int:
-        while (status := enter(start)) > 0:
-            steps, start = bound[status]
-            steps()
-        return status
+    def __init__(
+        self,
+        words: list[int],
+        uses: dict[str, list[int]],
+        pauses: dict[int, Source],
+        address_of: Callable[[str], int],
+    ) -> None:
+        self.address_of, self._pauses = address_of, pauses
+        self._words = np.array(words, np.int64)
+        for name, positions in uses.items():
+            self._words[positions] = address_of(name)
+        self._start: int = self._words.ctypes.data
 
-    return run
+    def address_at(self, position: int) -> int:
+        return self._start + WORD * position
+
+    def entered_by(self, enter: Callable[[int], int], arena: Array) -> Callable[[int], int]:
+        """`enter`, resumed until it ends. NumPy's steps run from Python, so they can simply raise."""
+        steps = {position: source.bind(arena) for position, source in self._pauses.items()}
+
+        def run(start: int) -> int:
+            while (status := enter(start)) > 0:
+                steps[status]()
+                start = self.address_at(status)
+            return status
+
+        return run

@@ -14,12 +14,12 @@ from contextlib import suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import LINE
 from tinygrad_mlp.compiler.native.ir import on_to_next
+from tinygrad_mlp.compiler.native.runtime import Linked
 from tinygrad_mlp.compiler.native.trials import Trials
 from tinygrad_mlp.engine.dispatch import Array
 
@@ -122,10 +122,10 @@ _HELP = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 class Team:
     """Helper threads for some compiled programs."""
 
-    def __init__(self, runtime: Any, board: int, helpers: int, work_per_step: int) -> None:
+    def __init__(self, table: Linked, board: int, helpers: int, work_per_step: int) -> None:
         self._trials = Trials(work_per_step)
-        self._runtime, self._board, self._helpers = runtime, board, helpers
-        self._help = _HELP(runtime.address("help"))
+        self._table, self._board, self._helpers = table, board, helpers
+        self._help = _HELP(table.address_of("help"))
 
     def run(self, arena: Array, call: Callable[[], int]) -> int:
         """Make a native call that works on `arena`, with helpers on duty until it returns."""
