@@ -87,7 +87,7 @@ class Linked:
         return self._start + WORD * position
 
     def entered_by(self, enter: Callable[[int], int], arena: Array) -> Callable[[int], int]:
-        """`enter`, resumed until it ends. NumPy's steps run from Python, so they can simply raise."""
+        """`enter`, resumed until it ends. NumPy's steps run from Python, so they can raise."""
         steps = {position: source.bind(arena) for position, source in self._pauses.items()}
 
         def run(start: int) -> int:
