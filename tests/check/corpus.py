@@ -1,9 +1,11 @@
 """Hand-written backprop in many styles, with mistakes to switch on. It uses only NumPy."""
 
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from itertools import pairwise, product
 
 import numpy as np
+from cells import typed
 
 LR = 0.1
 DECAY = 0.02
@@ -43,11 +45,7 @@ SPELLINGS = {
     ],
     "relu": [lambda z: np.maximum(0, z), lambda z: z * (z > 0), lambda z: np.where(z > 0, z, 0)],
 }
-SLOPE_FROM_A = {
-    "tanh": lambda a: 1 - a**2,
-    "sigmoid": lambda a: a * (1 - a),
-    "relu": lambda a: (a > 0).astype(a.dtype),
-}
+SLOPE_FROM_A = {"tanh": "1 - {a}**2", "sigmoid": "{a} * (1 - {a})", "relu": "{a} > 0"}
 
 
 @dataclass(frozen=True)
@@ -141,87 +139,101 @@ class Program:
             total += DECAY / 2 * sum(np.sum(p[f"w{k}"] ** 2) for k in range(self.depth))
         return float(total) if self.seed % 3 == 0 else total
 
-    def gradient(self, p, x, t, masks, correct=False):
-        def slip(name, layer=None):
-            return not correct and self.has(name, layer)
+    def source(self, correct=False):
+        """The gradient function as a student would type it, and the numbers of its faulty lines."""
+        lines = self._lines(lambda name, layer=None: not correct and self.has(name, layer))
+        faulty = set()
+        if not correct:
+            matcher = SequenceMatcher(None, self._lines(lambda *_: False), lines, autojunk=False)
+            for tag, _, _, start, end in matcher.get_opcodes():
+                faulty |= set(range(start + 1, max(end, start + 1) + 1) if tag != "equal" else ())
+        return "\n".join(lines) + "\n", faulty
 
-        total = {}
-        for xs, ts, ms in self.batches(x, t, masks):
-            for name, g in self.backward(p, xs, ts, ms, t.shape[self.columns], slip).items():
-                layer = 0 if name == "table" else int(name[1:])
-                total[name] = g if slip("= for += on a weight", layer) else total.get(name, 0) + g
-        for k in range(self.depth):
-            forgotten = slip("penalty only in the loss", k)
-            if self.has("penalty only in the loss") and not forgotten:
-                total[f"w{k}"] = total[f"w{k}"] + DECAY * p[f"w{k}"]
-            if slip("penalty only in the gradient", k):
-                total[f"w{k}"] = total[f"w{k}"] + DECAY * p[f"w{k}"]
-        return total
+    def _lines(self, slip):
+        def product(a, b):
+            return f"np.dot({b}, {a})" if self.columns else f"{a} @ {b}"
 
-    def backward(self, p, x, t, masks, n, slip):
-        inputs, zs = self.forward(p, x, masks)
-        squared = self.objective == "squared"
-        y = zs[-1] if squared else self.softmax(zs[-1])
-        if slip("overflow"):
-            y = y * np.exp(1000 + y) / np.exp(1000 + y)
-        d = t - y if slip("target minus output") else y - t
-        d = d * (2 if squared else 1) / (2 if slip("lost 2") else 1)
-        if slip("output derivative again"):
-            d = d * (SLOPE_FROM_A[self.activation](self.f(y)) if squared else y * (1 - y))
+        squared, axis = self.objective == "squared", int(self.columns)
+        slope = SLOPE_FROM_A[self.activation].format
         # Some divide the error by N, and some divide each gradient.
-        divisor = 1 if slip("sum for mean") else n
-        d, divisor = (d / divisor, 1) if self.seed % 4 < 2 else (d, divisor)
-
-        grads, axis = {}, 1 if self.columns else 0
+        by_n = "" if slip("sum for mean") else " / n"
+        first, last = (by_n, "") if self.seed % 4 < 2 else ("", by_n)
+        error = "(t - y)" if slip("target minus output") else "(y - t)"
+        error = (["2 * ", ""] if squared else ["", "0.5 * "])[slip("lost 2")] + error
+        if slip("output derivative again"):
+            error += f" * ({slope(a='f(y)')})" if squared else " * y * (1 - y)"
+        body = [
+            "inputs, zs = forward(p, x, masks)",
+            f"y = {'zs[-1]' if squared else 'softmax(zs[-1])'}",
+        ]
+        body += ["y = y * np.exp(1000 + y) / np.exp(1000 + y)"] * slip("overflow")
+        body.append(f"d{self.depth - 1} = {error}{first}")
+        in_halves = self.has("= for += on a weight")
         for k in reversed(range(self.depth)):
-            w, a = p[f"w{k}"], inputs[k]
-            dw = (d @ a.T if self.columns else a.T @ d) / divisor
-            db = (d.mean if slip("bias averaged", k) else d.sum)(axis).reshape(p[f"b{k}"].shape)
-            dw = dw.T if slip("operands swapped", k) else dw
-            grads[f"w{k}"] = np.zeros_like(dw) if slip("never computed", k) else dw
-            grads[f"b{k}"] = (d if slip("bias not summed", k) else db) / divisor
-            if slip("updated first", k - 1) and k:
-                w = w - LR * grads[f"w{k}"]
-            d = w.T @ d if self.columns else d @ w.T
-            if k:
-                d = self.through_activation(
-                    d, zs[k - 1], masks[k - 1], lambda s, k=k: slip(s, k - 1), n
-                )
-        if "table" in p:
-            grads["table"], rows = np.zeros_like(p["table"]), (d.T if self.columns else d) / divisor
-            if slip("= for += on an index"):
-                grads["table"][x] += rows
-            else:
-                np.add.at(grads["table"], x, rows)
-        return grads
+            d, w = f"d{k}", f'p["w{k}"]'
+            dw = product(f"inputs[{k}].T", d)
+            dw = product(f"{d}.T", f"inputs[{k}]") if slip("operands swapped", k) else dw
+            db = f"{d}.{'mean' if slip('bias averaged', k) else 'sum'}(axis={axis}, keepdims=True)"
+            store = "+=" if in_halves and not slip("= for += on a weight", k) else "="
+            dw = f"np.zeros_like({w})" if slip("never computed", k) else dw + last
+            body.append(f'grads["w{k}"] {store} {dw}')
+            body.append(f'grads["b{k}"] {store} {d if slip("bias not summed", k) else db}{last}')
+            if k and slip("updated first", k - 1):
+                body.append(f'{w} -= LR * grads["w{k}"]')
+            back, a, z = product(d, f"{w}.T"), f"a{k - 1}", f"zs[{k - 1}]"
+            if not k:
+                continue
+            if self.has("dropout mask forgotten") and not slip("dropout mask forgotten", k - 1):
+                back += f" * masks[{k - 1}]"
+            back += " / n" * slip("divided at each layer", k - 1)
+            wrong = {
+                "derivative left out": back,
+                "mask of a >= 0": f"{back} * ({slope(a=a).replace('>', '>=')})",
+                "derivative of the activation": f"{back} * ({slope(a=f'f({a})')})",
+                "formula in a given z": f"{back} * ({slope(a=z)})",
+                "derivative of the error": f"f_prime({back})",
+            }
+            made = [text for name, text in wrong.items() if slip(name, k - 1)]
+            body += [
+                f"{a} = f({z})",
+                f"d{k - 1} = {made[0] if made else f'{back} * ({slope(a=a)})'}",
+            ]
+        if self.has("= for += on an index"):
+            body.append(f'rows = ({product("d0", """p["w0"].T""")}){".T" * self.columns}{last}')
+            is_lost = slip("= for += on an index")
+            body.append(
+                'grads["table"][x] += rows' if is_lost else 'np.add.at(grads["table"], x, rows)'
+            )
+        if in_halves:
+            body = ["for x, t, masks in batches(x, t, masks):", *(f"    {line}" for line in body)]
+        for k in range(self.depth):
+            is_due = self.has("penalty only in the loss") and not slip(
+                "penalty only in the loss", k
+            )
+            if is_due or slip("penalty only in the gradient", k):
+                body.append(f'grads["w{k}"] = grads["w{k}"] + DECAY * p["w{k}"]')
+        start = [
+            f"n = t.shape[{axis}]",
+            "grads = {name: 0 * np.atleast_2d(w) for name, w in p.items()}",
+        ]
+        helper = ["def f_prime(z):", f"    return 1.0 * ({slope(a='f(z)')})"]
+        return [
+            *helper,
+            "def gradient(p, x, t, masks):",
+            *(f"    {line}" for line in [*start, *body, "return grads"]),
+        ]
 
-    def through_activation(self, d, z, mask, slip, n):
-        slope, a = SLOPE_FROM_A[self.activation], self.f(z)
-        if self.has("dropout mask forgotten") and not slip("dropout mask forgotten"):
-            d = d * mask
-        if slip("divided at each layer"):
-            d = d / n
-        if slip("derivative left out"):
-            return d
-        if slip("mask of a >= 0") and self.activation == "relu":
-            return d * (a >= 0)
-        if slip("derivative of the activation"):
-            return d * slope(self.f(a))
-        if slip("formula in a given z"):
-            return d * slope(z)
-        if slip("derivative of the error"):
-            return slope(self.f(d))
-        return d * slope(a)
-
-    def step(self, p, x, t, masks):
-        return {name: p[name] - LR * g for name, g in self.gradient(p, x, t, masks).items()}
+    def gradient(self, correct=False):
+        names = {"np": np, "LR": LR, "DECAY": DECAY}
+        names |= {name: getattr(self, name) for name in ("f", "forward", "softmax", "batches")}
+        return typed(self.source(correct)[0], names)["gradient"]
 
     def is_wrong(self):
         """Whether the slips change the gradient at all, judged in float64 by NumPy alone."""
         p, *data = self.make()
         p = {name: array.astype(np.float64) for name, array in p.items()}
         with np.errstate(all="ignore"):
-            made, right = self.gradient(p, *data), self.gradient(p, *data, correct=True)
+            right, made = self.gradient(correct=True)(p, *data), self.gradient()(p, *data)
         return any(
             made[name].shape != g.shape or not np.allclose(made[name], g, rtol=1e-9, atol=1e-13)
             for name, g in right.items()
@@ -230,9 +242,19 @@ class Program:
     def check(self, library):
         """The library's report, on the gradient or, for every other seed or so, on the step."""
         program = replace(self, fused_loss=library.softmax_cross_entropy)
+        gradient = self.gradient()
         if self.seed % 5 < 2:
-            return library.verify_update(program.loss, program.step, *self.make(), lr=LR)
-        return library.verify(program.loss, program.gradient, *self.make())
+            return library.verify_update(program.loss, step_with(gradient), *self.make(), lr=LR)
+        return library.verify(program.loss, gradient, *self.make())
+
+
+def step_with(gradient):
+    source = """
+def step(p, *data):
+    grads = gradient({name: w.copy() for name, w in p.items()}, *data)
+    return {name: p[name] - LR * grads[name] for name in p}
+"""
+    return typed(source, {"gradient": gradient, "LR": LR})["step"]
 
 
 def styles():
@@ -290,9 +312,8 @@ def correct(count):
         )
 
 
-def outcome(program, library):
+def outcome(program, report):
     """ "named", "unknown", "misnamed" or "missed"; if it is right, "passed" or "false alarm"."""
-    report = program.check(library)
     if not program.is_wrong():
         # Dead units can hide a slip at these weights that shows at others.
         others = (replace(program, seed=program.seed + 60 * k) for k in range(1, 4))
@@ -301,9 +322,14 @@ def outcome(program, library):
     if report.ok:
         return "missed"
     kinds, made = [f.kind for f in report.findings], [SLIPS[slip] for slip, _ in program.slips]
-    gradients = program.gradient(*program.make()) if "zero" in kinds else {}
+    gradients = program.gradient()(*program.make()) if "zero" in kinds else {}
     if any(not g.any() for g in gradients.values()):  # dead ReLUs can turn any slip into this one
         kinds = [made[0] if kind == "zero" else kind for kind in kinds]
     if not set(kinds) <= {*made, "unknown"} or kinds[0] not in (made[0], "unknown"):
         return "misnamed"
     return "unknown" if kinds[0] == "unknown" else "named"
+
+
+def is_mended_in_place(program, report):
+    """Whether there is a patch, and the first finding has one of the faulty lines."""
+    return bool(report.patch) and report.findings[0].line in program.source()[1]

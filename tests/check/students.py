@@ -346,7 +346,7 @@ def assigning_step(slip):
     def step(p, x, t):
         h, y = forward(p, x)
         d = (y - t) / (len(x) if slip == "scale" else 1)
-        dh = d @ p[2].T * (1 if slip == "unknown" else h > 0)
+        dh = d @ p[2].T * (1 if slip == "missing_derivative" else h > 0)
         grads = [x.T @ dh, dh if slip == "shape" else dh.sum(0), h.T @ d, d.sum(0)]
         return [w - LR * g for w, g in zip(p, grads, strict=True)], loss(p, x, t)
 
@@ -398,6 +398,6 @@ SLIPS = {
     dropout_in_float32: ["extra_derivative", "missing_derivative"],
     residual_with_batch_norm: ["scale", "wrong_derivative_argument", "not_accumulated"],
     scalars_and_math: ["sign", "scale", "zero"],
-    assigning_step: ["scale", "shape", "unknown"],
+    assigning_step: ["scale", "shape", "missing_derivative"],
     embedding_with_softmax_and_squares: ["missing_derivative", "not_accumulated"],
 }

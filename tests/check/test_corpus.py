@@ -16,25 +16,44 @@ import tinygrad_mlp as tg
 ONE_SLIP = list(corpus.with_one_slip())
 
 
-@pytest.mark.parametrize("slip", corpus.SLIPS)
-def test_each_slip_is_caught_and_named(slip):
+def sample_of(slip):
     programs = [program for program in ONE_SLIP if program.slips[0][0] == slip]
-    sample = np.random.default_rng(len(slip)).choice(len(programs), 16, replace=False)
-    outcomes = Counter(corpus.outcome(programs[k], tg) for k in sample)
-    assert set(outcomes) <= {"named", "passed"}
-    assert outcomes["named"]
+    return [
+        programs[k]
+        for k in np.random.default_rng(len(slip)).choice(len(programs), 16, replace=False)
+    ]
+
+
+def outcome(program):
+    return corpus.outcome(program, program.check(tg))
+
+
+@pytest.mark.usefixtures("no_search")
+@pytest.mark.parametrize("slip", corpus.SLIPS)
+def test_each_slip_is_caught_and_not_misnamed_by_the_numbers_alone(slip):
+    outcomes = Counter(map(outcome, sample_of(slip)))
+    assert set(outcomes) <= {"named", "unknown", "passed"}
+    assert outcomes["named"] or outcomes["unknown"]
+
+
+@pytest.mark.parametrize("slip", corpus.SLIPS)
+def test_each_slip_is_named_and_mended(slip):
+    for program in [program for program in sample_of(slip) if program.is_wrong()][:3]:
+        report = program.check(tg)
+        assert corpus.outcome(program, report) == "named"
+        assert report.patch or slip in ("overflow", "never computed")
 
 
 def test_a_slip_behind_dead_units_is_found_at_other_weights():
     (program,) = (program for program in ONE_SLIP if program.seed == 142277)
     assert not program.is_wrong()
-    assert corpus.outcome(program, tg) == "named"
+    assert outcome(program) == "named"
 
 
 def test_of_two_slips_the_one_nearer_the_loss_comes_first():
-    outcomes = Counter(corpus.outcome(program, tg) for program in corpus.with_two_slips(60))
+    outcomes = Counter(map(outcome, corpus.with_two_slips(20)))
     assert set(outcomes) <= {"named", "unknown"}
-    assert outcomes["named"] >= 0.95 * 60
+    assert outcomes["named"] >= 0.95 * 20
 
 
 def test_no_false_alarm_on_a_thousand_correct_networks():

@@ -9,6 +9,8 @@ from scipy.special import xlogy
 
 import tinygrad_mlp as tg
 
+pytestmark = pytest.mark.usefixtures("no_search")
+
 RNG = np.random.default_rng(0)
 X, T = RNG.normal(size=(30, 3)), np.eye(3)[RNG.integers(3, size=30)]
 W = RNG.normal(size=(3, 3))
@@ -24,6 +26,8 @@ GUARDED_LOGS = [
     lambda p: np.log(p + CONFIG.eps),
     lambda p: np.log(p.clip(CONFIG.settings["eps"], 1)),
     lambda p: np.log(np.clip(p, 1e-7, 1 - 1e-7)),
+    lambda p: np.log(p + np.finfo("f").eps),
+    lambda p: np.log(np.clip(p, np.finfo(np.float32).eps, 1)),
     lambda p: xlogy(1, p + 1e-7),
     lambda p: np.log2(p + 1e-7) * math.log(2),
     lambda p: np.array([[math.log(q + 1e-7) for q in row] for row in p]),
@@ -123,7 +127,7 @@ def test_the_edge_of_a_logarithms_domain_is_no_excuse():
 
 def test_a_guard_that_cannot_be_found_is_not_called_a_wrong_shape():
     def loss(w):
-        return -np.sum(T * np.log(softmax(X @ np.asarray(w) + bias) + np.finfo("f").eps))
+        return -np.sum(T * np.log(softmax(X @ np.asarray(w) + bias) + np.spacing(np.float32(1))))
 
     w, bias = PLACES["minimum"]
     report = tg.verify(loss, lambda w: gradient([w, bias])[0], w)

@@ -11,6 +11,9 @@ import pytest
 
 import tinygrad_mlp as tg
 
+pytestmark = pytest.mark.usefixtures("no_search")
+searching = pytest.mark.usefixtures("search")
+
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(9, 4)), RNG.normal(size=(9, 3))
 SHAPES = {"w1": (4, 5), "b1": (5,), "w2": (5, 3), "b2": (3,)}
@@ -30,7 +33,10 @@ def gradient(p, x, y, slope=lambda a: 1 - a**2):
 
 
 def without_derivative(p, x, y):
-    return gradient(p, x, y, lambda a: 1)
+    a = np.tanh(x @ p["w1"] + p["b1"])
+    d2 = a @ p["w2"] + p["b2"] - y
+    d1 = d2 @ p["w2"].T
+    return {"w1": x.T @ d1, "b1": d1.sum(0), "w2": a.T @ d2, "b2": d2.sum(0)}
 
 
 def altered(**changes):
@@ -54,14 +60,19 @@ def line_of(function, text):
     return f"test_verify.py, line {first + next(k for k, s in enumerate(lines) if text in s)}"
 
 
+@searching
 def test_the_message_names_the_parameters_the_line_and_the_remedy():
     (finding,) = tg.verify(loss, without_derivative, PARAMS, X, Y).findings
     assert (finding.parameter, finding.kind) == ("w1", "missing_derivative")
     assert finding.message.startswith("w1 and b1 are wrong, w2 and b2 are right.")
-    assert f"tanh ({line_of(loss, 'hidden =')})" in finding.message
-    assert "multiply the error by 1 - a**2 there" in finding.message
+    assert "The derivative of tanh is left out" in finding.message
+    assert finding.file == __file__
+    assert f"test_verify.py, line {finding.line}" == line_of(without_derivative, "d1 =")
+    assert finding.before == 'd1 = d2 @ p["w2"].T'
+    assert finding.after == 'd1 = d2 @ p["w2"].T * (1 - a**2)'
 
 
+@searching
 def test_a_report_in_a_terminal_a_notebook_and_an_assert():
     report = tg.verify(loss, without_derivative, PARAMS, X, Y)
     assert not report
@@ -168,15 +179,15 @@ def test_a_loss_may_store_its_weights():
 @pytest.mark.parametrize(
     ("loss_fn", "grad_fn", "message"),
     [
-        (loss, lambda *a: list(gradient(*a).values()), "same structure.*a dict.*a list of 4"),
+        (loss, lambda *a: list(gradient(*a).values())[:3], "for b2.*a dict.*a list of 3"),
         (loss, lambda *a: {"dw1": X}, r"same structure.*\['dw1'\]"),
-        (loss, lambda *a: (1.0, gradient(*a)), "same structure.*a tuple of 2"),
+        (loss, lambda *a: (1.0, "done"), "same structure.*a tuple of 2"),
         (loss, lambda *a: None, "same structure.*returned None"),
         (lambda p, x, y: x @ p["w1"], gradient, r"single number.*\(9, 5\)"),
-        (lambda *a: (loss(*a), X), gradient, "single number.*a tuple of 2"),
+        (lambda *a: (Y, X), gradient, "single number.*a tuple of 2"),
         (lambda *a: None, gradient, "single number.*None"),
-        (lambda *a: loss(*a) + RNG.random(), gradient, "loss is random"),
-        (loss, altered(b1=lambda g: g + RNG.random()), "different results"),
+        (lambda *a: loss(*a) + np.random.default_rng().random(), gradient, "loss is random"),
+        (loss, altered(b1=lambda g: g + np.random.default_rng().random()), "different results"),
         (lambda p, x, y: loss(PARAMS, x, y), gradient, "does not change when params does"),
         (lambda *a: loss(*a) * np.nan, gradient, "loss is not finite"),
     ],
@@ -227,9 +238,10 @@ def test_a_lone_number_proves_no_factor():
     [lambda a: 1 - a, lambda a: a * (1 - a), lambda a: 1 + a**2, lambda a: (1 - a**2)[:, ::-1]],
 )
 @pytest.mark.parametrize("rows", [1, 9])
-def test_a_mistake_that_is_not_on_the_list_is_not_given_a_name(slope, rows):
+@searching
+def test_a_wrong_formula_for_a_derivative(slope, rows):
     report = tg.verify(loss, lambda *a: gradient(*a, slope), PARAMS, X[:rows], Y[:rows])
-    assert [(f.parameter, f.kind) for f in report.findings] == [("w1", "unknown")]
+    assert [(f.parameter, f.kind) for f in report.findings] == [("w1", "wrong_derivative")]
 
 
 def test_a_factor_on_a_pure_square_is_not_taken_for_a_penalty():
@@ -280,6 +292,7 @@ def partly_detached(p, x, y):
         (partly_detached, ".item()"),
     ],
 )
+@searching
 def test_finite_differences_take_over_and_name_the_line(loss_fn, culprit):
     report = tg.verify(loss_fn, gradient, PARAMS, X, Y)
     assert report.ok
@@ -287,8 +300,8 @@ def test_finite_differences_take_over_and_name_the_line(loss_fn, culprit):
     assert line_of(loss_fn, culprit) in report.notes[0]
     report = tg.verify(loss_fn, without_derivative, PARAMS, X, Y)
     (finding,) = report.findings
-    assert (finding.parameter, finding.kind) == ("w1", "unknown")
-    assert ", line" not in finding.message
+    assert (finding.parameter, finding.kind) == ("w1", "missing_derivative")
+    assert f"test_verify.py, line {finding.line}" == line_of(without_derivative, "d1 =")
     assert re.search(rf"stops at {line_of(loss_fn, culprit)} .*not a mistake", report.notes[0])
 
 
@@ -303,6 +316,7 @@ def test_finite_differences_take_over_and_name_the_line(loss_fn, culprit):
         lambda *a: loss(*a, tg.define_op("mine", np.tanh, lambda g, out, x: g * (1 - out**2))),
     ],
 )
+@searching
 def test_ways_of_writing_a_loss_that_keep_the_graph(loss_fn):
     assert kinds(tg.verify(loss_fn, without_derivative, PARAMS, X, Y)) == ["missing_derivative"]
 
@@ -367,6 +381,7 @@ def test_a_weak_pass_says_so(params, x, y, words):
     assert any(words in note for note in report.notes) if words else not report.notes
 
 
+@searching
 def test_it_works_inside_no_grad():
     with tg.no_grad():
         assert kinds(tg.verify(loss, without_derivative, PARAMS, X, Y)) == ["missing_derivative"]
@@ -395,6 +410,7 @@ class Caching:
 @pytest.mark.parametrize(
     ("slope", "expected"), [(lambda a: 1 - a**2, []), (lambda a: 1, ["missing_derivative"])]
 )
+@searching
 def test_a_backward_pass_may_read_the_forward_pass_cache(slope, expected):
     net = Caching(slope)
     for check, claim in [(tg.verify, net.backward), (tg.verify_update, net.step)]:
@@ -403,11 +419,12 @@ def test_a_backward_pass_may_read_the_forward_pass_cache(slope, expected):
 
 @pytest.mark.parametrize("loss_fn", [loss, unrecordable])
 @pytest.mark.parametrize("scale", [0, 1e-5])
+@searching
 def test_weights_so_small_that_tanh_is_a_straight_line_hide_no_mistake(loss_fn, scale):
     params = {name: scale * w for name, w in PARAMS.items()}
     assert tg.verify(loss_fn, gradient, params, X, Y)
     report = tg.verify(loss_fn, without_derivative, params, X, Y)
-    assert kinds(report) == ["missing_derivative" if loss_fn is loss else "unknown"]
+    assert kinds(report) == ["missing_derivative"]
     assert "weights of ordinary size" in " ".join(report.notes)
     assert loss_fn is unrecordable or any("weak: the slope of tanh" in n for n in report.notes)
 
@@ -462,9 +479,17 @@ def test_a_real_batch_of_two_gets_both_explanations(loss_fn):
     assert "N = 2 is the batch size" in finding.message and "a plain 2" in finding.message
 
 
+@searching
 def test_a_loop_that_keeps_only_the_last_sample():
-    (finding,) = tg.verify(loss, lambda p, x, y: gradient(p, x[-1:], y[-1:]), PARAMS, X, Y).findings
-    assert finding.kind == "not_accumulated" and "last of the 9 samples" in finding.message
+    def one_by_one(p, x, y):
+        total = dict.fromkeys(p, 0)
+        for k in range(len(x)):
+            for name, share in gradient(p, x[[k]], y[[k]]).items():
+                total[name] = share
+        return total
+
+    (finding,) = tg.verify(loss, one_by_one, PARAMS, X, Y).findings
+    assert (finding.kind, finding.after) == ("not_accumulated", "total[name] += share")
 
 
 def test_gradients_in_the_wrong_order():

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from textwrap import fill
+from textwrap import fill, indent
 from typing import Any, NamedTuple
 
+from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.trees import Path
 
 _COLUMNS = ("parameter", "shape", "relative error", "verdict")
@@ -16,11 +17,27 @@ _WIDTH = 88
 
 @dataclass(frozen=True)
 class Finding:
-    """One mistake. `parameter` is the key or index of the parameter where it first shows."""
+    """One mistake. `parameter` is the key or index of the parameter where it first shows.
+
+    If its line was found, `before` is what stands at `file` and `line`, and `after` mends it.
+    """
 
     parameter: Any
     kind: str
     message: str
+    file: str | None = None
+    line: int | None = None
+    before: str = ""
+    after: str = ""
+
+    def mended(self) -> str:
+        """The place, and the change as in a diff; or nothing."""
+        if self.file is None or self.line is None:
+            return ""
+        changes = [
+            indent(text, sign, bool) for sign, text in (("- ", self.before), ("+ ", self.after))
+        ]
+        return "\n".join([f"{Site(self.file, self.line)}:", *filter(None, changes)])
 
 
 class Row(NamedTuple):
@@ -42,12 +59,14 @@ class Report:
 
     It is truthy when all is well. `method` says where the true gradient came from: "autodiff"
     or "finite differences" (or "inspection", if the loss had no finite value to differentiate).
+    `patch` is a unified diff that makes every gradient right, if one was found.
     """
 
     rows: list[Row]
     findings: list[Finding]
     notes: list[str]
     method: str
+    patch: str = ""
 
     @property
     def ok(self) -> bool:
@@ -63,7 +82,8 @@ class Report:
         lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         paragraphs = [
             fill(f"{label}: {text}", _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-            for label, text in self._remarks()
+            + indent(f"\n\n{change}" * bool(change), "    ")
+            for label, text, change in self._remarks()
         ]
         return "\n\n".join([self._headline(), "\n".join(lines), *paragraphs])
 
@@ -71,7 +91,8 @@ class Report:
         # One line with the root cause, because this is what pytest shows of a failed assert.
         if self.ok:
             return f"<{' '.join([self._headline(), *self.notes])}>"
-        return f"<{self.findings[0].kind}: {self.findings[0].message}>"
+        first = self.findings[0]
+        return f"<{' '.join([f'{first.kind}:', first.message, *first.mended().split()])}>"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -85,7 +106,11 @@ class Report:
             line("td", row.cells(), " color: #d33; font-weight: bold" * (row.verdict == "WRONG"))
             for row in self.rows
         ]
-        remarks = [f"<p><b>{escape(a)}:</b> {escape(b)}</p>" for a, b in self._remarks()]
+        remarks = [
+            f"<p><b>{escape(label)}:</b> {escape(text)}</p>"
+            + f"<pre>{escape(change)}</pre>" * bool(change)
+            for label, text, change in self._remarks()
+        ]
         return (
             f"<div><p><b>{self._headline()}</b></p>"
             f"<table>{line('th', _COLUMNS)}{''.join(rows)}</table>{''.join(remarks)}</div>"
@@ -94,9 +119,9 @@ class Report:
     def _headline(self) -> str:
         return f"The gradient is {'right' if self.ok else 'wrong'} (checked by {self.method})."
 
-    def _remarks(self) -> list[tuple[str, str]]:
-        findings = [(finding.kind, finding.message) for finding in self.findings]
-        return findings + [("Note", note) for note in self.notes]
+    def _remarks(self) -> list[tuple[str, str, str]]:
+        findings = [(finding.kind, finding.message, finding.mended()) for finding in self.findings]
+        return findings + [("Note", note, "") for note in self.notes]
 
 
 class Label(NamedTuple):

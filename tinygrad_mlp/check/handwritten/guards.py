@@ -4,17 +4,17 @@ Everybody writes the gradient of that loss, so it counts as right too.
 """
 
 import math
-from collections.abc import Collection
-from contextlib import ExitStack
+import re
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, suppress
 from copy import copy
 from functools import partial
-from operator import setitem
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.common.backup import assign, variables, within_reach
+from tinygrad_mlp.check.common.backup import members, put
 from tinygrad_mlp.check.common.differences import (
     CLEAR_OF_KINKS,
     Function,
@@ -23,7 +23,10 @@ from tinygrad_mlp.check.common.differences import (
     value_at,
 )
 from tinygrad_mlp.check.handwritten.subject import Subject
+from tinygrad_mlp.check.repair.source import editable
 from tinygrad_mlp.compiler.program import Program
+from tinygrad_mlp.engine.objects import Attribute
+from tinygrad_mlp.engine.sites import is_users_file
 
 _LARGEST_GUARD = 1e-4
 _ZERO, _NEGATIVE = "divide by zero", "invalid value"
@@ -51,26 +54,23 @@ def remove_from_code(subject: Subject, point: Point) -> tuple[Function, list[flo
     of a logarithm: moving it makes that negative, or without it larger weights make that 0.
     """
     places = [
-        (partial(setitem if type(owner) is dict else assign, owner, name), value)
-        for owner in within_reach((subject.loss_fn, subject.args))
-        for name, value in (owner if type(owner) is dict else variables(owner)).items()
-        if _sizes(value)
+        place for owner in subject.backup.things for place in _places(owner) if _sizes(place[-1])
     ]
 
     def loss_without(sizes: Collection[float], point: Point, instead: float = 0) -> float:
         edited = copy(subject)
         edited.args = _replaced(subject.args, sizes, instead)
         with ExitStack() as undo:
-            for put, value in places:
-                undo.callback(put, value)
-                put(_replaced(value, sizes, instead))
+            for owner, key, original, value in places:
+                undo.callback(put, owner, key, original)
+                put(owner, key, _replaced(value, sizes, instead))
             return edited.loss(point)
 
     def fails(sizes: Collection[float], point: Point, instead: float = 0) -> bool:
         how = _NEGATIVE if instead else _ZERO
         return _log_fails(partial(loss_without, sizes, instead=instead), point, how)
 
-    small = _sizes(subject.args).union(*(_sizes(value) for _, value in places))
+    small = _sizes(subject.args).union(*(_sizes(value) for *_, value in places))
     start = perturbed(point, CLEAR_OF_KINKS)
     guards = {size for size in small if fails({size}, start, -2) or fails({size}, start, 2)}
     for doublings in range(20 if small - guards else 0):
@@ -80,6 +80,28 @@ def remove_from_code(subject: Subject, point: Point) -> tuple[Function, list[flo
     # The same number may also weigh a penalty, which grows with it as no logarithm does.
     guards -= {s for s in guards if value_at(partial(loss_without, {s}, instead=1e30), start) > 1e9}
     return partial(loss_without, guards), sorted(guards)
+
+
+def _places(owner: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Where a guard could be kept: the owner and key, what is there, and that with its numbers."""
+    if isinstance(owner, FunctionType) and is_users_file(owner.__code__.co_filename):
+        yield owner, Attribute("__code__"), owner.__code__, _with_limits_written_out(owner)
+    if not isinstance(owner, list | tuple):
+        yield from ((owner, key, value, value) for key, value in members(owner))
+
+
+def _with_limits_written_out(function: FunctionType) -> CodeType:
+    """The code of `function`, with 1.19e-07 in place of `np.finfo("f").eps`."""
+
+    def number(limit: re.Match[str]) -> str:
+        with suppress(NameError):  # a dtype that is local, such as x.dtype, is float64 in a check
+            return f"({float(eval(limit[0], function.__globals__))!r})"
+        return limit[0]
+
+    for source in editable([function.__code__]) if "finfo" in function.__code__.co_names else ():
+        text = re.sub(r"[\w.]*finfo\([^()]*\)\.(eps|resolution)\b", number, source.text)
+        return source.edited((0, len(source.text)), text).compiled()
+    return function.__code__
 
 
 def is_near_log_zero(loss: Function, point: Point) -> bool:

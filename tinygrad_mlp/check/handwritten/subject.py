@@ -1,55 +1,74 @@
-"""The user's functions, called on copies of their arrays, with their results checked for form."""
+"""The user's functions, each time called from the same state, with their results checked."""
 
-import inspect
-import re
-from collections.abc import Callable, Sequence
-from copy import deepcopy
-from random import Random
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.check.common.backup import Backup, Globals, put, variables, within_reach
 from tinygrad_mlp.check.common.differences import Point, perturbed
-from tinygrad_mlp.check.common.reference import is_float, largest, repeats
+from tinygrad_mlp.check.common.reference import Reference, is_float, largest, repeats
 from tinygrad_mlp.check.common.report import Label
+from tinygrad_mlp.check.handwritten.calling import planned
+from tinygrad_mlp.check.handwritten.matching import returned_names, unpacked_names
+from tinygrad_mlp.check.handwritten.weights import (
+    Keys,
+    Weights,
+    fetch,
+    floats,
+    form,
+)
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.trees import (
-    Tree,
-    leaves,
-    leaves_like,
-    leaves_with_paths,
-    map_leaves,
-    rebuild,
-)
+from tinygrad_mlp.engine.trees import Tree, map_leaves
 
-_ONLY_WEIGHTS = (
-    "Pass only the weights as params: an array, or a list, tuple or dict of them, such as "
-    "model.parameters(). Anything else can follow as a further argument."
+_NO_WEIGHTS = (
+    "There is nothing to verify: params holds no NumPy weights that the loss depends on. Pass an "
+    "array, a list, tuple or dict of them, or an object that keeps them in its attributes. For a "
+    "model of this library, use tg.gradcheck, or pass model.parameters()."
 )
 
 
 class Subject:
-    """A loss, and a function that claims to give its gradient."""
+    """A loss, and a function that claims to give its gradient; or one function that does both."""
 
     role = "gradient function"
-    lr: float | None = None
+    required: Sequence[Keys] = ()  # what must have a gradient, whatever it is called
+    has_own_loss = True
+
+    lr: float | None = None  # to read a gradient off the step that its weight takes
+    given_rate = 0.1  # for a step that takes its rate as an argument
+    finds_rate = False
+    rate: float | None = None  # what was found
+    unit = 1.0  # what claims were last divided by: that, or a guess at it
 
     def __init__(
-        self, loss_fn: Callable[..., Any], claim_fn: Callable[..., Any], params: Tree, args: Tree
+        self,
+        loss_fn: Callable[..., Any],
+        claim_fn: Callable[..., Any] | None,
+        params: Any,
+        args: Tree,
+        others: Any = (),
     ) -> None:
-        self.loss_fn, self.claim_fn, self.params, self.args = loss_fn, claim_fn, params, args
-        self.labels = [Label.at(path, "params") for path, _ in leaves_with_paths(params)]
-        for names in map(_unpacked_names, (loss_fn, claim_fn)):
-            if isinstance(params, list | tuple) and len(names) == len(params) == len(self.labels):
-                self.labels = list(map(Label, (label.key for label in self.labels), names))
-        self.names = [label.name for label in self.labels]
-        try:
-            self.given = [_floats(leaf, "Each parameter must be") for leaf in leaves(params)]
-        except ValueError as error:
-            raise ValueError(f"{error} {_ONLY_WEIGHTS}") from None
-        if not self.given:
-            raise ValueError("There is nothing to verify: params holds no arrays.")
+        self.loss_fn, self.claim_fn, self.args = loss_fn, claim_fn or loss_fn, args
+        self.is_combined = self.claim_fn == loss_fn
+        self.loss_call, self.claim_call = planned([loss_fn, self.claim_fn], params, len(args))
+        if isinstance(params, ModuleType) or (
+            isinstance(params, dict) and "__builtins__" in params
+        ):
+            reach = within_reach([loss_fn, claim_fn])
+            params = SimpleNamespace(
+                **{k: v for x in reach if isinstance(x, Globals) for k, v in variables(x).items()}
+            )
+        self.params, self.roots = params, (others or (loss_fn, claim_fn), params, args)
+        self.backup = Backup(self.roots)
+        self.notes: list[str] = []
+        self.sources: dict[int, Keys] = {}  # where each gradient is, in (the result, params)
 
     def arguments(self, point: Sequence[Any]) -> tuple[Any, ...]:
         """Fresh arguments for one call. The data is given at least the precision of `point`."""
@@ -58,65 +77,125 @@ class Subject:
         def fresh(leaf: Any) -> Any:
             if isinstance(leaf, np.ndarray):
                 return leaf.astype(np.result_type(leaf, dtype) if is_float(leaf) else leaf.dtype)
-            # A copy of a random stream makes every call draw the same numbers.
-            is_stream = isinstance(leaf, np.random.Generator | np.random.RandomState | Random)
-            return deepcopy(leaf) if is_stream or hasattr(type(leaf), "iloc") else leaf
+            return leaf.copy() if hasattr(type(leaf), "iloc") else leaf
 
-        params = rebuild(self.params, map(np.array, point))
-        return params, *map_leaves(fresh, self.args)
+        return self.weights.load(point), *map_leaves(fresh, self.args), self.given_rate
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Whatever the user's functions change in this block, the next call does not see."""
+        try:
+            yield
+        finally:
+            self.backup.reset()
+
+    def loss_from(self, arguments: Sequence[Any]) -> Any:
+        """Call the loss, and pick it out from among anything else that is returned."""
+        return _split(self.loss_call(arguments))[0]
 
     def raw_loss(self, point: Point) -> Array:
         """The loss at `point`, in the dtype in which it was returned."""
-        result = self.loss_fn(*self.arguments(point))
-        if result is None or isinstance(result, tuple | list | dict):
-            raise ValueError(
-                f"The loss must be a single number, but your function returned {_form(result)}. "
-                "Return the loss, and nothing else."
-            )
-        loss = _floats(result, "The loss must be")
-        if loss.size != 1:
-            raise ValueError(
-                f"The loss must be a single number, but yours has shape {loss.shape}. Sum or "
-                "average it over the samples, whichever your gradient assumes."
-            )
-        return loss
+        with self.undone():
+            return _number(self.loss_from(self.arguments(point)))
 
     def loss(self, point: Point) -> float:
         return float(self.raw_loss(point).item())
 
     def claims(self, point: Point) -> list[Array]:
         """The user's gradient for each parameter."""
-        result = self._call(point, self.arguments(point))
-        try:
-            found = leaves_like(self.params, result, "gradient")
-        except ValueError:
-            found = None
-        if found is None or result is None:
-            raise self._wrong_structure(result)
-        return [
-            np.zeros_like(array) if leaf is None else _aligned(self._array(leaf, result), array)
-            for leaf, array in zip(found, point, strict=True)
-        ]
+        return self.outcome(point)[1]
+
+    def outcome(self, point: Point) -> tuple[float, list[Array]]:
+        """The loss, and the user's gradient for each parameter."""
+        with self.undone():
+            loss, result, params = self.run(point)
+            return loss, self._read(result, params, point)
+
+    def stepped(self, result: Any, params: Any, point: Point) -> list[Any]:
+        """The weights after the call."""
+        return self.weights.read(params, point)
+
+    def result_names(self) -> list[str]:
+        return returned_names(self.claim_fn)
 
     def readout_error(self, array: Array, precision: float) -> float:
-        """The error that reading the claim off the user's result adds to it."""
-        return 0.0
+        """The error that reading the claim off a step adds to it."""
+        return 4 * precision * largest(array) / self.lr / self.unit if self.lr else 0.0
+
+    def calibrated(self, claims: list[Array], truths: Sequence[Reference]) -> list[Array]:
+        """`claims`, in the units of the true gradient."""
+        return claims
 
     def require_repeatable(self) -> None:
         """Raise if two calls with the same arguments disagree, as then nothing can be compared."""
+        remedy = (
+            "Draws from np.random, random and the generators that you keep are replayed; make no "
+            "new generator without a seed, and take no batch from an iterator."
+        )
         if not repeats(lambda: [self.raw_loss(self.given)]):
-            raise ValueError(
-                "The loss is random, or reads what its last call left: the same arguments gave "
-                "different values, so it has no one gradient. Draw the dropout mask or the batch "
-                "outside and pass it in, or pass a np.random.Generator as an argument: each call "
-                "then gets the same draws."
-            )
+            raise ValueError(f"The loss is random, so it has no one gradient. {remedy}")
         if not repeats(lambda: self.claims(self.given)):
             raise ValueError(
-                f"Your {self.role} gave different results for the same arguments. It draws random "
-                "numbers, or keeps something between calls, such as momentum or a sum of "
-                "gradients that is never reset to zero."
+                f"Your {self.role} gave different results for the same arguments. {remedy}"
             )
+
+    def keeps_state(self) -> bool:
+        """Whether the claims differ from call to call, if only weights and streams are reset."""
+
+        def again(compute: Callable[[], list[Array]]) -> bool:
+            with self.undone():
+                return repeats(lambda: (self.backup.rewind(), compute())[1])
+
+        def claims() -> list[Array]:
+            return self._read(*self.run(self.given)[1:], self.given)
+
+        is_steady = again(lambda: [_number(self.loss_from(self.arguments(self.given)))])
+        return is_steady and not again(claims)
+
+    def hold(self, weights: Weights) -> None:
+        if not weights.given:
+            raise ValueError(_NO_WEIGHTS)
+        self.weights, self.given, self.labels = weights, weights.given, weights.labels()
+        for names in map(unpacked_names, (self.loss_fn, self.claim_fn)):
+            if isinstance(self.params, list | tuple) and len(names) == len(self.params) == len(
+                self.labels
+            ):
+                self.labels = list(map(Label, (label.key for label in self.labels), names))
+        self.names = [label.name for label in self.labels]
+
+    def run(self, point: Point, between: Callable[[Any], object] = id) -> tuple[float, Any, Any]:
+        """The loss, the result of the backward pass, and params as that leaves them."""
+        arguments = self.arguments(point)
+        for keys in self.sources.values():  # as `zero_grad` would
+            if keys[0] and is_float(stale := fetch(arguments[0], keys[1:])):
+                put(fetch(arguments[0], keys[1:-1]), keys[-1], np.zeros(stale.shape))
+        if self.is_combined:
+            between(arguments[0])
+            loss, result = _split(self.loss_call(arguments))
+            return _number(loss).item(), result, arguments[0]
+        loss = _number(self.loss_from(arguments)).item()  # many a backward pass reads its cache
+        self.backup.rewind()  # and one that runs the forward pass again must draw the same masks
+        between((arguments := self.arguments(point))[0])
+        return loss, self.claim_call(arguments), arguments[0]
+
+    def _read(self, result: Any, params: Any, point: Point) -> list[Array]:
+        stepped = self.stepped(result, params, point) if self.lr else point
+        claims = []
+        for k, old in enumerate(point):
+            leaf = fetch((result, params), self.sources[k]) if k in self.sources else stepped[k]
+            claim = (
+                np.zeros_like(old)
+                if leaf is None
+                else _aligned(floats(leaf, "Each result must be"), old)
+            )
+            claims.append(claim if k in self.sources else self._rate_of_change(old, claim))
+        return claims
+
+    def _rate_of_change(self, old: Array, new: Array) -> Array:
+        try:
+            return np.asarray((old - new) / (self.lr or 1), new.dtype)
+        except ValueError:
+            return new  # only its shape will be looked at
 
     def require_dependence(self, point: Point) -> None:
         """Raise if the loss is a constant, although the claimed gradient is not zero."""
@@ -124,7 +203,7 @@ class Subject:
         if len(losses) == 1 and any(map(np.any, self.claims(point))):
             raise ValueError(
                 "The loss does not change when params does. Take the weights from its first "
-                "argument, not from a global variable or an object."
+                "argument, or pass the object that holds them."
             )
 
     def require_unrounded(self, point: Point) -> None:
@@ -138,93 +217,34 @@ class Subject:
                 "Return it with all its digits, and round it only for printing."
             )
 
-    def _call(self, point: Point, arguments: tuple[Any, ...]) -> Any:
-        self.raw_loss(point)  # many a backward pass reads what the last forward pass stored
-        result = self.claim_fn(*arguments)
-        # Loading the copies into a model's own arrays does no harm, as they are restored.
-        for original, saved, loaded in zip(leaves(self.params), self.given, point, strict=True):
-            if not _holds(original, saved) and not _holds(original, loaded):
-                raise ValueError(
-                    f"Your loss or {self.role} changed the original weights (now restored), not "
-                    "the copies that it was given. Take the weights from its first argument."
-                )
-        return result
 
-    def _array(self, leaf: Any, result: Any) -> Array:
-        try:
-            return _floats(leaf, "Each result must be")
-        except ValueError:
-            raise self._wrong_structure(result) from None
+def _split(result: Any) -> tuple[Any, Any]:
+    """The loss, which is the first lone number in a result; and the rest, each in its place."""
+    if isinstance(result, tuple | list | dict):
+        entries = dict(result if isinstance(result, dict) else enumerate(result))
+        for key, part in entries.items():
+            is_number = isinstance(part, Real) or (
+                isinstance(part, np.ndarray | Tensor) and part.size == 1
+            )
+            if is_number and (isinstance(result, tuple) or key in ("loss", "cost")):
+                entries[key] = None
+                return part, entries if isinstance(result, dict) else (*entries.values(),)
+    return result, None
 
-    def _wrong_structure(self, result: Any) -> ValueError:
-        return ValueError(
-            f"Your {self.role} must return one array for each parameter, in the same structure: "
-            f"params is {_form(self.params)}, but it returned {_form(result)}."
+
+def _number(result: Any) -> Array:
+    if result is None or isinstance(result, tuple | list | dict):
+        raise ValueError(
+            f"The loss must be a single number, but your function returned {form(result)}. "
+            "Return the loss, alone or first in a tuple."
         )
-
-
-class UpdateSubject(Subject):
-    """A loss and a training step. The claimed gradient is what the step subtracted, over `lr`."""
-
-    role = "training step"
-    lr: float
-
-    def __init__(self, *parts: Any, lr: float) -> None:
-        if not 0 < lr < np.inf:
-            raise ValueError(f"lr must be the positive learning rate that the step uses, not {lr}.")
-        super().__init__(*parts)
-        self.lr = float(lr)
-
-    def claims(self, point: Point) -> list[Array]:
-        arguments = self.arguments(point)
-        result = self._call(point, arguments)
-        held = leaves_like(self.params, arguments[0], "updated parameters")
-        changed = not all(map(np.array_equal, held, point))
-        returned = self._weights_in(result)
-        if returned is None and not changed and isinstance(result, tuple | list | dict):
-            raise self._wrong_structure(result)
-        # A step that works in place may well return something else, such as its gradients.
-        if returned and (not changed or any(a is b for a, b in zip(returned, held, strict=True))):
-            held = returned
-        return [
-            self._rate_of_change(old, _aligned(self._array(new, result), old))
-            for old, new in zip(point, held, strict=True)
-        ]
-
-    def readout_error(self, array: Array, precision: float) -> float:
-        return 4 * precision * largest(array) / self.lr
-
-    def _weights_in(self, result: Any) -> list[Any] | None:
-        """The weights in a result that is the weights alone, or a pair such as (weights, loss)."""
-        is_pair = isinstance(result, tuple) and len(result) == 2
-        for part in (result, *result) if is_pair else (result,):
-            try:
-                found = leaves_like(self.params, part, "result")
-                ranks = [_floats(leaf, "Each weight must be").ndim for leaf in found]
-            except ValueError:
-                continue
-            if all(rank or not old.ndim for rank, old in zip(ranks, self.given, strict=True)):
-                return found
-        return None
-
-    def _rate_of_change(self, old: Array, new: Array) -> Array:
-        try:
-            return np.asarray((old - new) / self.lr, new.dtype)
-        except ValueError:
-            return new  # only its shape will be looked at
-
-
-def _holds(original: Any, values: Array) -> bool:
-    """Whether one of the user's own weights has these values. A Python number cannot change."""
-    array = original.numpy() if isinstance(original, Tensor) else original
-    return not is_float(array) or np.array_equal(array, values.astype(array.dtype), equal_nan=True)
-
-
-def _floats(leaf: Any, demand: str) -> Array:
-    array = leaf.numpy() if isinstance(leaf, Tensor) else np.array(leaf)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{demand} made of real numbers, which {_form(leaf)} is not.")
-    return array if is_float(array) else array.astype(np.float64)
+    loss = floats(result, "The loss must be")
+    if loss.size != 1:
+        raise ValueError(
+            f"The loss must be a single number, but yours has shape {loss.shape}. Sum or "
+            "average it over the samples, whichever your gradient assumes."
+        )
+    return loss
 
 
 def _aligned(claim: Array, parameter: Array) -> Array:
@@ -232,26 +252,3 @@ def _aligned(claim: Array, parameter: Array) -> Array:
     ndim = max(claim.ndim, parameter.ndim)
     padded = [(1,) * (ndim - array.ndim) + array.shape for array in (claim, parameter)]
     return claim.reshape(parameter.shape) if padded[0] == padded[1] else claim
-
-
-def _unpacked_names(function: Callable[..., Any]) -> list[str]:
-    """What `function` calls its parameters, if it has a line like `w1, b1, w2, b2 = params`."""
-    try:
-        source, first = (
-            inspect.getsource(function),
-            next(iter(inspect.signature(function).parameters)),
-        )
-    except (OSError, TypeError, ValueError, StopIteration):
-        return []
-    line = re.search(rf"^\s*((?:[^\W_]\w*, *)+[^\W_]\w*) *= *{first}\s*$", source, re.MULTILINE)
-    return re.findall(r"\w+", line[1]) if line else []
-
-
-def _form(tree: Tree) -> str:
-    if isinstance(tree, dict):
-        return f"a dict with keys {list(tree)}"
-    if isinstance(tree, list | tuple):
-        return f"a {type(tree).__name__} of {len(tree)} ({', '.join(map(_form, tree[:8]))})"
-    if isinstance(tree, np.ndarray | Tensor):
-        return f"an array of shape {tree.shape}"
-    return "None" if tree is None else f"a {type(tree).__name__}"

@@ -1,6 +1,7 @@
 """The true gradient of the user's loss: by autodiff if it can be recorded, or else measured."""
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -23,10 +24,8 @@ from tinygrad_mlp.check.handwritten.subject import Subject
 
 _MEASURED_RTOL = 1e-5
 _MOST_ELEMENTS = 1000  # to measure one by one, which lets a report point to the worst
-_MEASURED = (
-    "Autodiff could not follow the loss, so finite differences took over. They give a sound "
-    "verdict, but cannot say which line holds a mistake. "
-)
+_PATIENCE = 0.2  # seconds for one run of the loss for each of them
+_MEASURED = "Autodiff could not follow the loss, so finite differences took over. "
 _UNGUARDED = (
     "The small constant or clip that guards the logarithm ({}) was left out of the comparison, as "
     "it is from the usual formulas."
@@ -45,7 +44,7 @@ class Truth:
     notes: list[str] = field(default_factory=list)
 
 
-def find_truths(subject: Subject, point: Point) -> Iterator[Truth]:
+def find_truths(subject: Subject, point: Point, is_quick: bool) -> Iterator[Truth]:
     """The gradient of the loss near `point`; then, if it has guards, its gradient without them."""
     # At a kink any slope is as good as another, so we step off it by a hair.
     beside = perturbed(point, 1e-9)
@@ -65,11 +64,11 @@ def find_truths(subject: Subject, point: Point) -> Iterator[Truth]:
                 yield replace(truth, notes=[_UNGUARDED.format(listing(lines))])
             return
 
-    yield _measured(subject, subject.loss, point, [_MEASURED + obstacle])
+    yield _measured(subject, subject.loss, point, [_MEASURED + obstacle], is_quick)
     loss, sizes = guards.remove_from_code(subject, point)
     if sizes:
         notes = [_MEASURED + obstacle, _UNGUARDED.format(listing(map(str, sizes)))]
-        yield _measured(subject, loss, point, notes)
+        yield _measured(subject, loss, point, notes, is_quick)
 
 
 def _replayed(network: Network, point: Point, precision: float) -> Truth:
@@ -105,14 +104,18 @@ def _passes_spot_check(
     return bool(abs(sum(terms) - measured.value) <= tolerance)
 
 
-def _measured(subject: Subject, loss: Function, point: Point, notes: list[str]) -> Truth:
+def _measured(
+    subject: Subject, loss: Function, point: Point, notes: list[str], is_quick: bool
+) -> Truth:
+    start = time.perf_counter()
     precision = precision_of(subject.raw_loss(point))
+    most = 0 if is_quick else min(_MOST_ELEMENTS, int(_PATIENCE / (time.perf_counter() - start)))
     rtol = max(_MEASURED_RTOL, rounding_rtol(precision))
     differences = FiniteDifferences(loss, point, precision)
-    references = differences.gradient(rtol, _MOST_ELEMENTS)
+    references = differences.gradient(rtol, most)
     if differences.met_kink:
         point = perturbed(point, CLEAR_OF_KINKS)
-        references = FiniteDifferences(loss, point, precision).gradient(rtol, _MOST_ELEMENTS)
+        references = FiniteDifferences(loss, point, precision).gradient(rtol, most)
     return Truth(loss, point, references, _guess_layers(subject.labels), notes=notes)
 
 

@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.common.backup import restoring
-from tinygrad_mlp.check.common.differences import Function, Point, perturbed, value_at
+from tinygrad_mlp.check.common.differences import Point, value_at
 from tinygrad_mlp.check.common.patterns import NONFINITE
-from tinygrad_mlp.check.common.reference import EPSILON, largest, precision_of, rounding_rtol
+from tinygrad_mlp.check.common.reference import largest
 from tinygrad_mlp.check.common.report import Finding, Report, Row, are, listing
+from tinygrad_mlp.check.handwritten.comparing import compare, is_clipped, most_favourable
 from tinygrad_mlp.check.handwritten.diagnosis import Diagnosis
+from tinygrad_mlp.check.handwritten.discovery import discover
 from tinygrad_mlp.check.handwritten.guards import is_near_log_zero
+from tinygrad_mlp.check.handwritten.layer import LayerSubject
+from tinygrad_mlp.check.handwritten.mending import mend
 from tinygrad_mlp.check.handwritten.replay.network import constants
 from tinygrad_mlp.check.handwritten.replay.recording import record
-from tinygrad_mlp.check.handwritten.subject import Subject, UpdateSubject
-from tinygrad_mlp.check.handwritten.truth import Truth, find_truths
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.check.handwritten.subject import Subject
+from tinygrad_mlp.check.handwritten.update import UpdateSubject
+from tinygrad_mlp.check.repair import Repair
+from tinygrad_mlp.check.repair.sandbox import silence
 from tinygrad_mlp.engine.mode import interpreter, recording, setting
-from tinygrad_mlp.engine.trees import Tree
 
 _MOST_HALVINGS = 40
-_SINGLE = float(np.finfo(np.float32).eps)
 _NO_GUARD = (
     "No guard on a logarithm is seen to explain the difference, so it counts, even if it "
     "fades at smaller weights. Look for a clip or a threshold that only large values reach."
@@ -31,12 +33,14 @@ _NO_GUARD = (
 
 
 def verify(
-    loss_fn: Callable[..., Any], grad_fn: Callable[..., Tree], params: Tree, *args: Any
+    loss_fn: Callable[..., Any], grad_fn: Callable[..., Any] | None, params: Any, *args: Any
 ) -> Report:
-    """Check that `grad_fn` gives the gradient of `loss_fn`, and if not, say what the mistake is.
+    """Check that `grad_fn` gives the gradient of `loss_fn`; if not, find the line and mend it.
 
-    Both are plain NumPy, called as `fn(params, *args)` on copies. `params` is an array, or a
-    list, tuple or dict of arrays, and `grad_fn` returns the same structure.
+    Both are plain NumPy or Python, called as `fn(params, *args)`. `params` is an array, a list,
+    tuple or dict of arrays, or an object that holds the weights, whose own methods are called
+    without it. `grad_fn` returns the gradients or leaves them in attributes; it is None if
+    `loss_fn` gives them too.
 
     >>> def loss(w, x):
     ...     return np.mean((x @ w) ** 2)
@@ -51,14 +55,14 @@ def verify(
 
 def verify_update(
     loss_fn: Callable[..., Any],
-    update_fn: Callable[..., Tree],
-    params: Tree,
+    update_fn: Callable[..., Any],
+    params: Any,
     *args: Any,
-    lr: float = 0.1,
+    lr: float | None = 0.1,
 ) -> Report:
     """Like `verify`, for a step of gradient descent that changes `params` or returns new ones.
 
-    `lr` is the learning rate that the step uses; it is not passed to the step.
+    `lr` is the learning rate that the step uses. With None it is found, and the report gives it.
 
     >>> def step(w):
     ...     w += 0.1 * np.cos(w)
@@ -68,41 +72,88 @@ def verify_update(
     return _check(UpdateSubject(loss_fn, update_fn, params, args, lr=lr))
 
 
+def verify_layer(forward: Any, backward: Any, *inputs: Any) -> Report:
+    """Like `verify`, for one layer: `out, cache = forward(*inputs)`, then `backward(d_out, cache)`.
+
+    An object with the methods `forward` and `backward` is checked, its weights included, by
+    `verify_layer(layer, *inputs)`.
+
+    >>> def forward(x):
+    ...     return np.tanh(x), x
+    >>> def backward(d_out, x):
+    ...     return d_out * (1 - np.tanh(x) ** 2)
+    >>> tg.verify_layer(forward, backward, np.linspace(-1, 1, 5)).ok
+    True
+    """
+    if not callable(backward):
+        if not (hasattr(forward, "forward") and hasattr(forward, "backward")):
+            raise TypeError(
+                "verify_layer takes two functions, or an object with forward and backward methods."
+            )
+        inputs = inputs if backward is None else (backward, *inputs)
+        forward, backward = forward.forward, forward.backward
+    return _check(LayerSubject(forward, backward, inputs))
+
+
 def _check(subject: Subject) -> Report:
     # Overflow is something for the report to explain, not for NumPy or detect_anomaly to stop at.
     with (
         np.errstate(all="ignore"),
         setting(recording, True),
         setting(interpreter, None),
-        restoring(subject.loss_fn, subject.claim_fn, subject.params, subject.args),
+        subject.backup,
+        silence(),
     ):
-        subject.require_repeatable()
-        # In float64, rounding is too small to be mistaken for a bug, or to hide one. Overflow is
-        # another matter: that must be looked for in the user's own dtype.
-        point = [array.astype(np.float64) for array in subject.given]
-        claims = enumerate(subject.claims(subject.given))
-        if overflowed := {k: claim for k, claim in claims if not np.isfinite(claim).all()}:
-            if not np.isfinite(subject.loss(point)):
-                return _without_truth(subject, list(overflowed))
-            return _report(_diagnose(subject, point, overflowed)[0], _overflow(subject))
-
-        diagnosis, notes = _within_range(subject, point)
-        weaknesses = [] if diagnosis.wrong else list(_weaknesses(diagnosis))
-        if diagnosis.wrong or weaknesses:
-            subject.require_unrounded(point)
-        if weaknesses:
-            notes += [f"The check at your weights is weak: {weakness}." for weakness in weaknesses]
-            if second := _second_look(subject, point):
-                diagnosis = second if second.wrong else diagnosis
-                outcome = "the table is for those" if second.wrong else "it passes there too"
-                notes.append(f"So it was repeated at weights of ordinary size, and {outcome}.")
-        if not diagnosis.wrong and diagnosis.counts.batch == 1:
-            notes.append("This pass is weak: a batch of one cannot tell a sum from a mean.")
-        return _report(diagnosis, notes)
+        discover(subject)
+        keeps_state = subject.keeps_state()
+        report = _verdict(subject)
+    if keeps_state and not (subject.lr and (report.ok or report.patch)):
+        raise ValueError(
+            f"Your {subject.role} gave different results for the same arguments. It keeps "
+            "something between calls, such as momentum or a sum that is never reset to zero."
+        )
+    note = (
+        "Your step keeps something between calls, such as momentum. Only the next one was checked."
+    )
+    return replace(report, notes=report.notes + [note] * keeps_state)
 
 
-def _within_range(subject: Subject, point: Point) -> tuple[Diagnosis, list[str]]:
-    """Diagnose at `point`, halved no more often than it takes for floats to hold the loss."""
+def _verdict(subject: Subject) -> Report:
+    # In float64, rounding is too small to be mistaken for a bug, or to hide one. Overflow is
+    # another matter: that must be looked for in the user's own dtype.
+    point = [array.astype(np.float64) for array in subject.given]
+    claims = enumerate(subject.claims(subject.given))
+    if overflowed := {k: claim for k, claim in claims if not np.isfinite(claim).all()}:
+        if not np.isfinite(subject.loss(point)):
+            return _without_truth(subject, list(overflowed))
+        return _report(
+            compare(subject, point, overflowed),
+            _overflow(subject),
+            is_mendable=not _overflow(subject),
+        )
+
+    outcomes, notes = _within_range(subject, point)
+    diagnosis = outcomes[-1]
+    weaknesses = [] if diagnosis.wrong else list(_weaknesses(diagnosis))
+    if diagnosis.wrong or weaknesses:
+        subject.require_unrounded(point)
+    notes += [f"The check at your weights is weak: {weakness}." for weakness in weaknesses]
+    # A rate that was fitted at one point proves little until it holds at another.
+    if (weaknesses or (subject.finds_rate and not diagnosis.wrong)) and (
+        second := _second_look(subject, point)
+    ):
+        outcome = "the table is for those" if second[-1].wrong else "it passes there too"
+        if weaknesses or second[-1].wrong:
+            opening = "So it" if weaknesses else "The check"
+            notes.append(f"{opening} was repeated at weights of ordinary size, and {outcome}.")
+        outcomes = second if second[-1].wrong else outcomes
+    if not outcomes[-1].wrong and diagnosis.counts.batch == 1 and subject.has_own_loss:
+        notes.append("This pass is weak: a batch of one cannot tell a sum from a mean.")
+    return _report(outcomes, notes)
+
+
+def _within_range(subject: Subject, point: Point) -> tuple[list[Diagnosis], list[str]]:
+    """Compare at `point`, halved no more often than it takes for floats to hold the loss."""
 
     def halved(times: int) -> Point:
         return [np.asarray(array / 2**times) for array in point]
@@ -112,71 +163,30 @@ def _within_range(subject: Subject, point: Point) -> tuple[Diagnosis, list[str]]
     if times is None:
         remedy = "A gradient can only be checked where the loss is a number."
         raise ValueError(" ".join([reason, *_overflow(subject), remedy]))
-    diagnosis, unguarded = _diagnose(subject, halved(times), {})
-    if diagnosis.wrong:
+    outcomes = compare(subject, halved(times))
+    if outcomes[-1].wrong:
+        unguarded = outcomes[-1].unguarded_loss
         clear = next((k for k in tries[times:] if not is_near_log_zero(unguarded, halved(k))), 0)
         if clear > times:
             reason = "Some probabilities are so near 0 or 1 that the loss no longer follows them."
-            times, (diagnosis, _) = clear, _diagnose(subject, halved(clear), {})
+            times, outcomes = clear, compare(subject, halved(clear))
     note = f"{reason} So the check was made with the weights divided by {2**times}."
-    return diagnosis, [note] if times else []
+    return outcomes, [note] if times else []
 
 
-def _diagnose(
-    subject: Subject, point: Point, overflowed: dict[int, Array]
-) -> tuple[Diagnosis, Function]:
-    """The most favourable outcome among the gradients that count as right, and the last's loss."""
-    failures: list[Diagnosis] = []
-    for truth in find_truths(subject, point):
-        if failures and not np.isfinite(value_at(truth.loss, truth.point)):
-            break  # here the loss cannot do without its guard
-        claims = [overflowed.get(k, claim) for k, claim in enumerate(subject.claims(truth.point))]
-        if not truth.replay and not any(reference.values.any() for reference in truth.references):
-            subject.require_dependence(point)
-        precision = precision_of(*(c for k, c in enumerate(claims) if k not in overflowed))
-        if not _agrees(_allowing(precision, subject, truth), claims):
-            precision = max(precision, _hidden_precision(subject, truth.point, claims))
-        diagnosis = Diagnosis(subject, _allowing(precision, subject, truth), claims)
-        if not diagnosis.wrong:
-            return diagnosis, truth.loss
-        failures.insert(0, diagnosis)
-    return min(failures, key=lambda diagnosis: diagnosis.unexplained), truth.loss
-
-
-def _agrees(truth: Truth, claims: list[Array]) -> bool:
-    return all(r.accepts(claim) for r, claim in zip(truth.references, claims, strict=True))
-
-
-def _allowing(precision: float, subject: Subject, truth: Truth) -> Truth:
-    """`truth`, with room for the rounding in a claim that was computed to this precision."""
-    rounding = 4 * precision * max(largest(reference.values) for reference in truth.references)
-    references = [
-        replace(
-            reference,
-            atol=reference.atol + subject.readout_error(array, precision) + rounding,
-            rtol=max(reference.rtol, rounding_rtol(precision)),
-        )
-        for reference, array in zip(truth.references, truth.point, strict=True)
-    ]
-    return replace(truth, references=references)
-
-
-def _hidden_precision(subject: Subject, point: Point, claims: list[Array]) -> float:
-    """Find out whether float32 is used along the way: then the claims move in small jumps."""
-    ahead, behind = (subject.claims(perturbed(point, sign * 2 * _SINGLE)) for sign in (1, -1))
-    jump = max(largest(a + b - 2 * c) for a, b, c in zip(ahead, behind, claims, strict=True))
-    return _SINGLE if 1e-9 < jump / (max(map(largest, claims)) or 1) < 1e-4 else EPSILON
-
-
-def _second_look(subject: Subject, point: Point) -> Diagnosis | None:
-    """Diagnose at weights of the size that networks start with. Signs and symmetries stay."""
+def _second_look(subject: Subject, point: Point) -> list[Diagnosis] | None:
+    """Compare at weights of the size that networks start with. Signs and symmetries stay."""
     rng = np.random.default_rng(0)
     units = [a / largest(a) if a.any() else rng.uniform(-1, 1, a.shape) for a in point]
     ordinary = [np.asarray(a * rng.uniform(0.7, 1) / max([1, *a.shape]) ** 0.25) for a in units]
     with suppress(ValueError):  # not every function is defined there
-        # A gradient that was computed beforehand claims nothing about other weights.
-        if not all(map(np.array_equal, subject.claims(point), subject.claims(ordinary))):
-            return _within_range(subject, ordinary)[0]
+        for smaller in ([np.asarray(a / divisor) for a in ordinary] for divisor in (1, 2, 4, 8)):
+            claims = subject.claims(smaller)
+            # A gradient that was computed beforehand claims nothing about other weights.
+            if not is_clipped(claims) and not all(
+                map(np.array_equal, subject.claims(point), claims)
+            ):
+                return _within_range(subject, smaller)[0]
     return None
 
 
@@ -202,13 +212,34 @@ def _overflow(subject: Subject) -> list[str]:
     return [f"In the loss, the first to give NaN or infinity is {step.op.name} ({step.site})."]
 
 
-def _report(diagnosis: Diagnosis, notes: list[str]) -> Report:
-    truth = diagnosis.truth
-    parts = zip(truth.references, diagnosis.subject.names, diagnosis.claims, strict=True)
+def _report(outcomes: list[Diagnosis], notes: list[str], is_mendable: bool = True) -> Report:
+    diagnosis = most_favourable(outcomes)
+    subject, truth = diagnosis.subject, diagnosis.truth
+    parts = zip(truth.references, subject.names, diagnosis.claims, strict=True)
     rows = [reference.row(name, claim) for reference, name, claim in parts]
-    notes = notes + truth.notes + [_NO_GUARD] * (diagnosis.unexplained and not truth.replay)
-    method = "autodiff" if truth.replay else "finite differences"
-    return Report(rows, diagnosis.findings, notes, method)
+    mends, repair = mend(outcomes) if diagnosis.wrong and is_mendable else ([], Repair())
+    findings = diagnosis.findings(mends, _bounds(repair))
+    notes = subject.notes + notes + truth.notes + [repair.obstacle] * bool(repair.obstacle)
+    if any(finding.kind == "unknown" for finding in findings) and not truth.replay:
+        notes.append(_NO_GUARD)
+    if subject.rate:
+        notes.append(
+            f"The learning rate was found to be {subject.rate:.6g}. "
+            "It takes up any constant factor, as of a sum for a mean."
+        )
+    return Report(
+        rows, findings, notes, "autodiff" if truth.replay else "finite differences", repair.patch
+    )
+
+
+def _bounds(repair: Repair) -> str:
+    """Where a slip that no edit mends must lie."""
+    if not (wrong := repair.first_wrong):
+        return ""
+    where = f" No small edit mends it. What {wrong} computes is wrong (`{wrong.text}`)"
+    if not (right := repair.last_right):
+        return f"{where}: look there, and at what leads to it."
+    return f"{where}, and what {right} computes still gives right gradients: look between them."
 
 
 def _weaknesses(diagnosis: Diagnosis) -> Iterator[str]:
@@ -218,6 +249,10 @@ def _weaknesses(diagnosis: Diagnosis) -> Iterator[str]:
         yield "all gradients are near zero"
     elif small := [n for n, r in zip(names, truth.references, strict=True) if r.is_negligible]:
         yield f"the gradient of {listing(small)} is near zero"
+    if ones := [
+        n for n, x in zip(names, truth.point, strict=True) if x.size > 1 and np.allclose(x, 1)
+    ]:
+        yield f"{are(ones, 'all ones')}, so leaving out that factor would not show"
     if not truth.replay:
         if max(map(largest, truth.point)) < 0.1:
             yield "they are so small that an activation may act as a straight line"

@@ -1,6 +1,8 @@
 """Finding a faulty line by mending it: try small edits, and keep what makes every answer right.
 
 search.py       `find_repair`: which edit to try next, and when to believe one
+answers.py      what a judge tells the search
+version.py      which statements can be to blame, and the constants that would right them
 source.py       the user's functions as text, recompiled in memory
 observation.py  the values that each expression and variable had
 expressions.py  the edits of an expression
@@ -11,6 +13,7 @@ kinds.py        what to call the mistake that an edit undoes
 sandbox.py      what edited code is kept from doing
 """
 
-from tinygrad_mlp.check.repair.search import Answer, Edit, Judge, Repair, find_repair
+from tinygrad_mlp.check.repair.answers import Answer, Judge
+from tinygrad_mlp.check.repair.search import Edit, Repair, find_repair
 
 __all__ = ["Answer", "Edit", "Judge", "Repair", "find_repair"]

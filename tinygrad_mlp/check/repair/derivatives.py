@@ -67,16 +67,20 @@ def recognized(statement: Statement, node: ast.AST) -> tuple[str, str] | None:
         return None
     if np.ptp(np.concatenate([value.sample for _, value in seen])) == 0:
         return None
+    if np.ptp(seen[0][1].sample) == 0 and len(seen) < 3:
+        return None
     inner = [statement.values(part) for part in ast.walk(node) if part is not node]
     arguments: list[Any] = [*inner, *statement.variables.values()]
 
     def gives(text: str, argument: Glimpse | None, value: Glimpse) -> bool:
         if not argument or (argument.sort, argument.shape) != (value.sort, value.shape):
             return False
+        if np.isin(argument.sample, (0, 1)).all():  # labels are their own mask
+            return False
         slope = _evaluated(text, argument.sample, leak=value.sample.min())
         return bool(np.all(abs(slope - value.sample) <= 1e-5 * abs(value.sample) + 1e-12))
 
-    for name, text, *_ in FORMULAS:
+    for name, text, *_ in [*FORMULAS, Formula("ReLU", "{v} <= 0")]:  # as in d[z <= 0] = 0
         if any(all(gives(text, argument[k], value) for k, value in seen) for argument in arguments):
             return name, text
     return None

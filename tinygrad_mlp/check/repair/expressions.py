@@ -47,8 +47,8 @@ class Expression:
         self.value, self.parent = statement.value(node), self.source.parents[node]
         self.text = self.of(node)
         self.is_real = self.value.sort == "real" or (
-            self.value.sort == "whole" and statement.value(self.parent).sort == "real"
-            and isinstance(self.parent, ast.BinOp)
+            self.value.sort == "whole" and (isinstance(getattr(self.parent, "op", None), ast.Div)
+            or (isinstance(self.parent, ast.BinOp) and statement.value(self.parent).sort == "real"))
         )  # fmt: skip
 
     def of(self, node: ast.AST) -> str:
@@ -72,9 +72,12 @@ class Expression:
         if self.value.sort != "real" and not (self.value.sort == "whole" and self.is_whole_value):
             return None
         if self.is_whole_value:
-            return -0.2 if isinstance(node, ast.Name) and isinstance(parent, ast.Assign) else 0
+            # To hand on a value as it came is to do nothing, which few lines are written for.
+            is_idle = re.fullmatch(r"\w+(\.copy\(\))?", self.source.of(node))
+            return -0.3 if is_idle and (isinstance(parent, ast.Assign) or self._is_argument) else 0
         if isinstance(parent, ast.BinOp):
-            return 0.3 if isinstance(parent.op, ast.Add | ast.Sub) else None
+            is_term = isinstance(parent.op, ast.Add | ast.Sub)
+            return 0.3 + 0.2 * isinstance(node, ast.Name) if is_term else None
         if isinstance(parent, ast.Tuple | ast.List | ast.Dict | ast.IfExp):
             return 0.7 if isinstance(node, ast.Name) else 0.1
         if isinstance(parent, ast.Call) and node is not parent.func:
@@ -82,15 +85,19 @@ class Expression:
         return 0.7 if isinstance(parent, ast.Attribute) and parent.attr != "shape" else None
 
     @property
+    def _is_argument(self) -> bool:
+        """Whether this is returned as it was passed in."""
+        name = self.source.of(self.node)
+        return not re.search(rf"(?m)^\s*{re.escape(name)}\b.*=", self.source.text)
+
+    @property
     def is_whole_value(self) -> bool:
         return self.node is self.statement.node or self.parent is self.statement.node
 
     def variables(self, broadcast: bool = False) -> Iterator[tuple[float, str]]:
-        """The variables that would fit here. One that is never read is likely to be missed."""
-        text = self.source.text
+        """The variables that would fit here, and how odd it would be to use each."""
         for name in self.statement.like(self.node, broadcast):
-            uses = len(re.findall(rf"(?<![\w.]){re.escape(name)}(?!\w)", text))
-            yield (-0.3, 0)[uses > 1] if uses else 0.3 + 0.2 * name.count("["), name
+            yield self.statement.oddity(name), name
 
     def edits(self) -> Iterator[Candidate]:
         if self.value.sort in ("unseen", "module", "NoneType"):
@@ -122,8 +129,8 @@ class Expression:
                     kind = "sign" if is_sum else "wrong_operator"
                     yield self.becomes(0.8 if is_sum else 2, f"{b} {symbol} {a}", kind)
                 kind = "extra_term" if is_sum else "extra_factor"
-                yield self.becomes(1.1, a, kind, [right])
-                yield self.becomes(1.2, b, kind, [left])
+                yield self.becomes(1, a, kind, [right])
+                yield self.becomes(1.1, b, kind, [left])
                 if symbol == "*" and isinstance(left, ast.BinOp):  # as in error * y * (1 - y)
                     yield self.becomes(1.4, self.of(left.left), kind, [left.right, right])
                 if is_sum and isinstance(left, ast.BinOp) and type(left.op) in (ast.Mult, ast.Div):
@@ -149,11 +156,13 @@ class Expression:
             ):
                 for k, symbol in enumerate((">", "<=", "<", ">=", "==", "!=")):
                     yield self.becomes(
-                        1.2 + k / 50, f"{self.of(left)} {symbol} {self.of(right)}", "wrong_operator"
+                        1.2 + k / 50,
+                        f"{self.of(left)} {symbol} {self.of(right)}",
+                        "wrong_condition",
                     )
             case ast.IfExp(_, body, orelse):
                 yield self.swapping(
-                    2, {body: self.of(orelse), orelse: self.of(body)}, "wrong_operator"
+                    2, {body: self.of(orelse), orelse: self.of(body)}, "wrong_condition"
                 )
             case ast.Constant(bool(flag)):
                 yield self.becomes(1.5, str(not flag), "wrong_constant")
@@ -164,6 +173,12 @@ class Expression:
             case ast.Constant("full" | "valid" | "same"):
                 for mode in ("full", "valid", "same"):
                     yield self.becomes(2, repr(mode), "wrong_constant")
+            case ast.Constant(str(word)) if word.isidentifier():
+                words = re.findall(
+                    r"(['\"]\w+['\"])", self.source.text + self.statement.function.file.text
+                )
+                for other in [*dict.fromkeys(words)][:16]:
+                    yield self.becomes(1.9, other, "wrong_key")
 
     def _calls(self) -> Iterator[Candidate]:
         if not isinstance(call := self.node, ast.Call):
@@ -178,8 +193,8 @@ class Expression:
             )
         for inner in [*call.args[:2], *filter(None, [getattr(call.func, "value", None)])]:
             if (value := self.statement.value(inner)).sort == self.value.sort or name == "reversed":
-                yield self.becomes(
-                    1.8 + (value.shape != self.value.shape),
+                yield from self._everywhere(
+                    2.1 + (value.shape != self.value.shape),
                     self.of(inner),
                     "extra_function",
                     callee,
@@ -211,7 +226,7 @@ class Expression:
         for helper in self.statement.helpers if len(call.args) == 1 else ():
             if self.statement.value(call.func).sort == "function":
                 yield self.becomes(
-                    1.6, helper.replace("{}", self.source.of(call.args[0])), "wrong_function"
+                    1.6, helper.replace("{}", self.source.of(call.args[0])), "wrong_helper"
                 )
 
     def _matrix_products(self) -> Iterator[Candidate]:
@@ -270,6 +285,9 @@ class Expression:
                 yield self.becomes(2, f"{x}.copy()", "overwritten", self.source.of(self.node))
         if isinstance(self.node, ast.Subscript):
             yield self.becomes(2.5, self.of(self.node.value), "wrong_index")
+            whole = self.source.of(self.node)
+            if (unflipped := re.sub(r"(, *:+(-1)?)+\]$", "]", whole)) != whole:
+                yield self.becomes(2, unflipped, "wrong_index")
 
     def _whole_numbers(self) -> Iterator[Candidate]:
         node, x = self.node, self.text
@@ -280,7 +298,7 @@ class Expression:
                 shifted = (
                     str(int(is_written[0]) + step) if is_written else f"{x} {'+-'[step < 0]} 1"
                 )
-                yield self.becomes(1.3 if is_written else 1.5, shifted, kind)
+                yield self.becomes(1.3 if is_written else 1.5 + self.is_real, shifted, kind)
             yield self.becomes(2.3, str(-int(is_written[0]) or -1) if is_written else f"-{x}", kind)
             for _, name in self.variables() if not self.is_real and not is_written else ():
                 if re.search(r"stride|step|pool|size|pad", name):
@@ -303,6 +321,22 @@ class Expression:
             if isinstance(part, ast.Slice) and self.source.of(part) != ":":
                 for other in ("1:", ":-1", ":"):
                     yield self.swapping(2, {part: other}, "wrong_index")
+        slices = [
+            x
+            for x in getattr(getattr(node, "slice", None), "elts", ())
+            if isinstance(x, ast.Slice) and x.upper
+        ]
+        for name, (value, *_) in self.statement.variables.items() if slices else ():
+            if (
+                value.sort == "whole" and name.isidentifier()
+            ):  # a window that should start elsewhere
+                ends = {
+                    x: [f"{name} + {self.of(end)}" if end else name for end in (x.lower, x.upper)]
+                    for x in slices
+                }
+                yield self.swapping(
+                    2.4, {x: ":".join(pair) for x, pair in ends.items()}, "wrong_index"
+                )
         if isinstance(self.parent, ast.For):
             yield self.becomes(1.8, f"reversed({x})", "wrong_order")
             yield self.becomes(1.9, f"reversed(list({x}))", "wrong_order")
@@ -324,19 +358,28 @@ class Expression:
         kind = (
             "wrong_index"
             if is_index
-            else "wrong_function"
+            else "wrong_helper"
             if self.value.sort == "function"
             else "wrong_variable"
         )
-        twins = [node for node in self.statement.expressions if self.source.of(node) == old]
         for oddity, name in self.variables():
-            cost = oddity + (1.7 if is_fetch else 2.9) + 0.4 * is_index
-            yield self.becomes(cost, name, kind, name)
-            if is_fetch and len(twins) > 1 and twins[0] is self.node:
-                holders = self.source.around(twins[-1])
-                common = next(x for x in holders if self.node in ast.walk(x))
-                both = Expression(self.statement, common)  # type: ignore[arg-type]
-                yield both.swapping(cost, dict.fromkeys(twins, name), kind)._replace(subject=name)
+            yield from self._everywhere(
+                oddity + (1.7 if is_fetch else 2.9) - 0.3 * (self.value.sort == "whole"), name, kind
+            )
+
+    def _everywhere(
+        self, cost: float, text: str, kind: str, subject: str = ""
+    ) -> Iterator[Candidate]:
+        """New text for this expression; and for all its twins, as in `z * (1 - z)`."""
+        yield self.becomes(cost, text, kind, subject)
+        old = self.source.of(self.node)
+        twins = [node for node in self.statement.expressions if self.source.of(node) == old]
+        if len(twins) > 1 and twins[0] is self.node:
+            common: Any = next(x for x in self.source.around(twins[-1]) if self.node in ast.walk(x))
+            edit = Expression(self.statement, common).swapping(
+                cost, dict.fromkeys(twins, grouped(text)), kind
+            )
+            yield edit._replace(subject=subject)
 
     def _derivatives(self) -> Iterator[Candidate]:
         """The right derivative in place of a wrong one, or a step that its formula lacks."""
@@ -349,12 +392,12 @@ class Expression:
         yield self.becomes(2.8, f"1 / {x}", "missing_function", "its reciprocal")
         for name in ("tanh", "sqrt", "exp", "sign", "log") if self.statement.numpy else ():
             call = f"{self.statement.numpy}.{name}"
-            yield self.becomes(
-                2.3 if name == "tanh" else 2.9, f"{call}({x})", "missing_function", call
+            yield from self._everywhere(
+                2 if name == "tanh" else 2.9, f"{call}({x})", "missing_function", call
             )
         for helper in self.statement.helpers:
-            yield self.becomes(
-                2.2, helper.replace("{}", x), "missing_function", helper.partition("(")[0]
+            yield from self._everywhere(
+                2, helper.replace("{}", x), "missing_function", helper.partition("(")[0]
             )
         is_factor = isinstance(getattr(self.parent, "op", None), ast.Mult)
         if not (is_factor or self.is_whole_value):
@@ -386,7 +429,7 @@ class Expression:
 
     def _factors(self) -> Iterator[Candidate]:
         x = self.text
-        yield self.becomes(1, f"{x} * {AMOUNT}", "scale")
+        yield self.becomes(1.1, f"{x} * {AMOUNT}", "scale")
         if self.value.sort != "real":
             return
         names = [*self.variables()]
@@ -395,7 +438,12 @@ class Expression:
                 yield self.becomes(
                     1.9 + oddity + rarity, f"{x} * {slope}", "missing_derivative", activation
                 )
-            yield self.becomes(2.4 + oddity, f"{x} * (1 - {name})", "missing_factor", f"1 - {name}")
+            yield self.becomes(
+                2.4 - 0.7 * (name in x) + oddity,
+                f"{x} * (1 - {name})",
+                "missing_factor",
+                f"1 - {name}",
+            )
         for oddity, name in self.variables(broadcast=True):
             if self.statement.variables[name][0].shape or not self.value.shape:
                 yield self.becomes(1.8 + oddity, f"{x} * {name}", "missing_factor", name)

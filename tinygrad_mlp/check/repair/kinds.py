@@ -4,14 +4,13 @@ An edit only knows its own form: a variable was replaced, a factor dropped. Whet
 inside a derivative is told from the values, so it does not matter how the derivative was spelled.
 """
 
-import ast
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from tinygrad_mlp.check.repair.derivatives import recognized
-from tinygrad_mlp.check.repair.expressions import Candidate
+from tinygrad_mlp.check.repair.expressions import Candidate, grouped
 from tinygrad_mlp.check.repair.observation import Statement
 from tinygrad_mlp.check.repair.source import Span
 
@@ -39,6 +38,9 @@ _WHY = {
     "wrong_index": "An index or a bound is off, so the wrong element, layer or step is used.",
     "wrong_axis": "This works along the wrong axis, or puts the elements in the wrong order.",
     "wrong_operator": "This uses the wrong operator.",
+    "wrong_condition": "This tests the wrong thing.",
+    "wrong_key": "This asks for the wrong thing by name.",
+    "wrong_helper": "This calls the wrong one of your functions.",
     "wrong_function": "This calls the wrong function.",
     "wrong_constant": "A constant is wrong.",
     "wrong_order": "This runs at the wrong time, so it meets values that are too old or too new.",
@@ -56,13 +58,15 @@ _WHY = {
 _KINDS = {"derivative_of_error": "wrong_derivative_argument", "repeated_index": "not_accumulated"}
 _KINDS |= {"overwritten": "wrong_order", "missing_statement": "missing_term"}
 _KINDS |= dict.fromkeys(["extra_factor", "extra_statement"], "extra_term")
-_KINDS |= {"missing_factor": "missing_term"}
+_KINDS |= {"missing_factor": "missing_term", "wrong_key": "wrong_variable"}
+_KINDS |= dict.fromkeys(["wrong_condition", "wrong_helper"], "wrong_formula")
 _KINDS |= dict.fromkeys(
     ["wrong_operator", "wrong_function", "wrong_constant", "missing_function", "extra_function"],
     "wrong_formula",
 )
 _OF_AN_ARGUMENT = ("wrong_variable", "missing_function", "extra_function")
-_UPDATE = re.compile(r"[-+]=.*\*|^(\S+) *= *\1 *[-+].*\*|update|step", re.DOTALL)
+_WEIGHT = r"(?<![\w.])(?!d|grad|nabla)[\w.]*?(\b|_)(w|syn|theta|param|p\[)"
+_UPDATE = re.compile(rf"(?im)^\s*{_WEIGHT}[^=\n]*([-+]=|=\s*{_WEIGHT}[^=\n]*?[-+])|update|step\(")
 
 
 def named(
@@ -78,12 +82,12 @@ def _slip(
 ) -> tuple[str, str]:
     slip, text = edit.kind, before.function.source.of(before.node)
     old = _derivative_around([before], edit.span)
-    if slip in ("wrong_order", "overwritten", "extra_statement"):
-        is_update = _UPDATE.search(text) or (
-            slip == "overwritten" and ".copy" in edit.text and re.search(r"(?i)w|syn", edit.subject)
-        )
-        if is_update:
-            return "updated_too_early", ""
+    if slip in ("wrong_order", "extra_statement") and _UPDATE.search(
+        edit.subject or text * (slip != "wrong_order")
+    ):
+        return "updated_too_early", ""
+    if slip == "overwritten" and re.match(_WEIGHT, edit.subject, re.IGNORECASE):
+        return "updated_too_early", ""
     if slip in ("extra_factor", "extra_statement"):
         dropped = edit.subject or before.expressions
         pair = len(edit.subject) == 2 and re.search(r"\(1\S* *- *\S+\)", text)
@@ -95,15 +99,18 @@ def _slip(
         sample = before.variables[edit.subject][0].sample
         if len(np.unique(sample)) == 2 and not sample.all():
             return "missing_derivative", f"the mask {edit.subject}"
-    if slip == "missing_term" and "[" not in edit.text and edit.subject in before.variables:
-        if re.match(r"d|grad|top", edit.subject):
-            return "not_accumulated", ""
-    if new := _derivative_around(after, span):
-        was_constant = any(
-            np.ptp(value.sample) == 0
-            for node in before.expressions
-            if before.function.source.span(node) == edit.span
-            and (value := before.value(node)).sample.size > 1
+    is_plain_sum = slip == "missing_term" and f"+ {grouped(edit.subject)}" in edit.text
+    if is_plain_sum and edit.subject in before.variables:
+        return "not_accumulated", ""
+    if slip not in ("wrong_index", "transposed", "wrong_order") and (
+        new := _derivative_around(after, span)
+    ):
+        spans = {node: before.function.source.span(node) for node in before.expressions}
+        around = [node for node, (a, b) in spans.items() if a <= edit.span[0] and edit.span[1] <= b]
+        was_constant = around and all(
+            (value and (value.sample == 1).all())
+            or (value and slip == "wrong_condition" and not value.sample.any())
+            for value in before.values(around[0])
         )
         if was_constant or (slip == "missing_factor" and not old and edit.subject.isidentifier()):
             return "missing_derivative", new[0]
@@ -119,7 +126,7 @@ def _derivative_around(statements: Sequence[Statement], span: Span) -> tuple[str
         source = statement.function.source
         for node in statement.expressions:
             start, end = source.span(node)
-            if start < span[1] and span[0] < end and not isinstance(node, ast.Constant):
-                if found := recognized(statement, node):
-                    return found
+            is_there = start < span[1] and span[0] < end
+            if is_there and (found := recognized(statement, node)):
+                return found
     return None

@@ -71,6 +71,14 @@ class Statement:
     def site(self) -> Site:
         return self.function.site(self.function.source.span(self.node)[0])
 
+    @property
+    def only_calls(self) -> bool:
+        """Whether all it does is to call one of the user's functions."""
+        return (
+            self.value(getattr(getattr(self.node, "value", None), "func", self.node)).sort
+            == "function"
+        )
+
     def values(self, node: ast.AST) -> list[Glimpse | None]:
         return [visit.values.get(node) for visit in self.visits]
 
@@ -83,6 +91,26 @@ class Statement:
         scopes = [visit.scope for visit in self.visits]
         names = [name for name in scopes[0] if all(name in scope for scope in scopes)]
         return {name: [Glimpse.of(scope[name]) for scope in scopes] for name in names}
+
+    def oddity(self, name: str) -> float:
+        """How odd it would be to use a variable here. One that is never read is being missed."""
+        function = self.function
+        owner, _, attribute = name.rpartition(".")
+        if owner == "self":
+            return (
+                -0.3
+                if function.mentions(name, in_class=True) == 1
+                else 0.1 * (not function.mentions(name))
+            )
+        if uses := function.mentions(name):
+            is_local = name in function.code.co_varnames or name in function.code.co_cellvars
+            return -0.3 * (
+                uses == 1
+                and (is_local or name not in function.objects[0].__globals__)
+                and name.isidentifier()
+            )
+        is_half_there = function.mentions(owner) and f".{attribute}" in function.text
+        return 0.05 if owner and is_half_there else 0.3 + 0.2 * name.count("[")
 
     def like(self, node: ast.AST, broadcast: bool = False) -> list[str]:
         """The variables with the sort and shape of `node`; of those that are equal, the first."""

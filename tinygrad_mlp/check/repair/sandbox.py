@@ -38,10 +38,13 @@ class Sandbox:
     def __init__(self) -> None:
         self.codes: dict[int, CodeType] = {}
         self.lines = 0  # in the latest run
+        self.most_lines = np.inf
+        self.has_failed = False
         self.trespass = ""
 
-    def run(self, function: Callable[[], T], most_lines: float) -> T:
-        lines = 0
+    def attempt(self, function: Callable[[], T], patience: int = 1) -> T | None:
+        """What `function` returns, or None if it fails, as most edited code does."""
+        lines, most_lines, self.has_failed = 0, patience * self.most_lines, False
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
             if not is_users_file((code := frame.f_code).co_filename):
@@ -62,6 +65,9 @@ class Sandbox:
             _running.sandbox = self
             sys.settrace(on_call)
             return function()
+        except (Exception, Stopped, SystemExit):
+            self.has_failed = True
+            return None
         finally:
             sys.settrace(debugger)
             _running.sandbox, self.lines = None, lines

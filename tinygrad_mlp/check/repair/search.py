@@ -1,70 +1,38 @@
 """The search: which edit to try next, and when to believe one.
 
-Each statement is first nudged, to see which answers depend on it. Edits are then tried from the
-likeliest on, starting in the statements that reach all the wrong answers and no right one. An edit
-that rights only some answers is kept if nothing as simple does better, and the search goes on.
+Edits are tried from the likeliest on. One that rights only some answers is kept if nothing about
+as simple does better, and the search goes on from there. Where two slips spoil the same answers,
+neither edit rights any, so an edit that comes close is taken on trial.
 """
 
 from __future__ import annotations
 
-import ast
 import heapq
+import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.check.common.backup import restoring, within_reach
+from tinygrad_mlp.check.common.backup import Backup, within_reach
 from tinygrad_mlp.check.repair import kinds, source
-from tinygrad_mlp.check.repair.amounts import written_with
-from tinygrad_mlp.check.repair.expressions import AMOUNT, Candidate, Expression
+from tinygrad_mlp.check.repair.answers import RIGHT, Answer, Judge
+from tinygrad_mlp.check.repair.expressions import AMOUNT, Candidate
 from tinygrad_mlp.check.repair.observation import Statement, observe
-from tinygrad_mlp.check.repair.sandbox import Sandbox, Stopped, open_channel, silence
+from tinygrad_mlp.check.repair.sandbox import Sandbox, open_channel, silence
 from tinygrad_mlp.check.repair.source import Function, shared_start
-from tinygrad_mlp.check.repair.statements import edits_of_order, edits_of_value
-from tinygrad_mlp.engine.dispatch import Array
+from tinygrad_mlp.check.repair.version import Version
 from tinygrad_mlp.engine.sites import Site
 
-WRONG, PROPORTIONAL, RIGHT = range(3)
-
-_AS_GOOD = 0.35  # an edit that costs this little more is a rival
-_PATIENCE = 0.8  # how much more a whole repair may cost, before a part of one is preferred
-
-
-class Answer(NamedTuple):
-    """Numbers that the user's code gave, and what they should be."""
-
-    given: Any
-    expected: Any
-    tolerance: Any
-
-    @property
-    def error(self) -> Array | None:
-        if np.shape(self.given) != np.shape(self.expected):
-            return None
-        return np.ravel(np.subtract(self.given, self.expected))
-
-    @property
-    def grade(self) -> int:
-        """To be right but for a factor is half the way, where two slips spoil the same answer."""
-        if (error := self.error) is None:
-            return WRONG
-        if np.all(abs(error) <= np.ravel(self.tolerance)):
-            return RIGHT
-        true = np.ravel(self.expected)
-        factor = 1 + error @ true / (true @ true)
-        is_multiple = np.all(
-            abs(error - (factor - 1) * true) < abs(factor) * np.ravel(self.tolerance)
-        )
-        return PROPORTIONAL if is_multiple and np.count_nonzero(true) > 2 else WRONG
-
-
-# Runs the user's code afresh. None rejects an edit, such as one that alters the forward pass.
-Judge: TypeAlias = Callable[[], Sequence[Answer] | None]
+_AS_GOOD = 0.3  # an edit that costs this little more is a rival
+_PATIENCE = 0.9  # how much more a whole repair may cost, before a part of one is preferred
+_USUAL = 3.0  # the cost up to which edits undo everyday slips
+_CLOSE = {_USUAL: 0.25, np.inf: 0.8}  # the share of the error that an edit on trial may leave
 
 
 @dataclass(frozen=True)
@@ -77,16 +45,10 @@ class Edit:
     after: str
     kind: str
     why: str
+    mends: list[int]  # the positions of the answers that it improves
     was: Sequence[Answer] = field(repr=False)  # the answers before this edit, and after it
     now: Sequence[Answer] = field(repr=False)
     rivals: Sequence[Edit] = ()  # edits of other lines that do as well
-
-    @property
-    def mends(self) -> list[int]:
-        """The positions of the answers that it improves."""
-        return [
-            k for k, (a, b) in enumerate(zip(self.was, self.now, strict=True)) if b.grade > a.grade
-        ]
 
 
 @dataclass(frozen=True)
@@ -110,243 +72,193 @@ def find_repair(
     *,
     seconds: float = 4,
     allow: Callable[[str], bool] = lambda slip: True,
+    reach: Any = None,
 ) -> Repair:
     """Edit the user's functions that `judge` runs, until its answers are right.
 
     `others` ask the same questions about other inputs, and must confirm each edit. The search
-    takes about `seconds` of processor time at the most, and leaves everything as it was.
+    takes about `seconds` of processor time at the most. Afterwards it restores all that the judges
+    can reach, or else all that `reach` can.
     """
-    with silence(), np.errstate(all="ignore"), restoring(judge, others), ExitStack() as edited:
-        search = _Search(judge, others, time.thread_time() + seconds, allow)
-        if obstacle := search.start():
-            return Repair(obstacle=obstacle)
-        edits: list[Edit] = []
-        while search.wrong and (successes := search.best_edits()):
-            edits.append(search.adopt(successes, edited))
-        if not search.wrong:
-            return Repair(edits, source.patch(search.functions))
-        while edits and not any(edits[-1].now[k].grade == RIGHT for k in edits[-1].mends):
-            edits.pop()
-        return Repair(edits, "", *search.bounds())
+    search, sandbox = _Search(others, time.thread_time() + seconds, allow), Sandbox()
+    with silence(), np.errstate(all="ignore"), Backup(reach or (judge, others)) as backup:
+        answers = sandbox.attempt(judge)
+        sandbox.most_lines = 10 * sandbox.lines + 1000
+        functions = source.editable([*sandbox.codes.values()])
+        things = backup.things + within_reach([function.objects for function in functions])
+        if trespass := sandbox.trespass or open_channel(things):
+            return Repair(obstacle=f"No edit was tried, because your code {trespass}.")
+        start = Version(judge, sandbox, functions, answers or ())
+        # A file may have changed since it was imported.
+        start.functions = [
+            f
+            for f in functions
+            if answers and (same := start.answers_with(f)) and not start.changed(same)
+        ]
+        if not start.functions:
+            return Repair(
+                obstacle="No edit was tried, because the source of your functions cannot be found."
+            )
+        return search.mend(start)
 
 
-class _Success(NamedTuple):
-    cost: float
+class _Find(NamedTuple):
+    """An edit that was tried, and did some good."""
+
     statement: Statement
     edit: Candidate
     answers: Sequence[Answer]
-    score: int
+    merit: float
 
 
+@dataclass
 class _Search:
-    def __init__(
-        self, judge: Judge, others: Sequence[Judge], deadline: float, allow: Callable[[str], bool]
-    ) -> None:
-        self.judge, self.others, self.deadline, self.allow = judge, others, deadline, allow
-        self.sandbox, self.most_lines = Sandbox(), np.inf
-        self.functions: list[Function] = []
-        self.statements: list[Statement] = []
-        self.answers: Sequence[Answer] = ()
-        self.reach: dict[Statement, set[int] | None] = {}
+    others: Sequence[Judge]
+    deadline: float
+    allow: Callable[[str], bool]
 
-    def start(self) -> str:
-        """Run the code as it is, and say what stands in the way of editing it."""
-        answers = self._ask(self.judge)
-        self.most_lines = 10 * self.sandbox.lines + 1000
-        self.functions = source.editable([*self.sandbox.codes.values()])
-        reach = within_reach([self.judge, [function.objects for function in self.functions]])
-        if trespass := self.sandbox.trespass or open_channel(reach):
-            return f"No edit was tried, because your code {trespass}."
-        if not self.functions or answers is None:
-            return "No edit was tried, because the source of your functions cannot be found."
-        self._set(answers)
-        self.functions = [f for f in self.functions if self._changed(self._try(f)) == set()]
-        if not self.functions:
-            return "No edit was tried, because your source has changed since it was loaded."
-        self.statements = observe(self.functions, lambda: self._ask(self.judge, 10))
-        return ""
+    def mend(self, version: Version, is_on_trial: bool = False) -> Repair:
+        if not version.wrong:
+            return Repair([], source.patch(version.functions))
+        trials = _Trials(self, version)
+        for limit in [_USUAL] if is_on_trial else _CLOSE:
+            if finds := trials.up_to(limit):
+                repair = self._going_on(version, finds, False)
+                if repair.edits:
+                    return repair
+            for near_miss in [] if is_on_trial else trials.near_misses(_CLOSE[limit]):
+                if (repair := self._going_on(version, [near_miss], True)).edits:
+                    return repair
+        return Repair([], "", *version.bounds())
 
-    def best_edits(self) -> list[_Success]:
-        """The confirmed edits that do the most good, the simplest first."""
-        found: list[_Success] = []
-        enough, full_marks = np.inf, RIGHT * len(self.answers)
-        queue, tried, order = self._queue(), set(), count(10**7)
-        while queue and queue[0][0] <= enough and time.thread_time() < self.deadline:
-            cost, _, statement, edit = heapq.heappop(queue)
-            function = statement.function.edited(edit.span, edit.text)
-            if function.text in tried:
-                continue
-            tried.add(function.text)
-            if AMOUNT in edit.text:
-                for oddity, text in self._fitted(statement, edit):
-                    heapq.heappush(
-                        queue, (cost + oddity, next(order), statement, edit._replace(text=text))
-                    )
-            elif answers := self._try(function):
-                grades = [answer.grade for answer in answers]
-                is_better = grades != self.grades and all(map(int.__ge__, grades, self.grades))
-                is_better &= sum(grades) >= max((s.score for s in found), default=0)
-                if is_better and self._is_confirmed(function, grades):
-                    found.append(_Success(cost, statement, edit, answers, sum(grades)))
-                    enough = min(
-                        enough, cost + (_AS_GOOD if sum(grades) == full_marks else _PATIENCE)
-                    )
-        best = max((success.score for success in found), default=0)
-        return sorted((s for s in found if s.score == best), key=lambda s: s.cost)
-
-    def adopt(self, successes: list[_Success], edited: ExitStack) -> Edit:
-        """Keep the first of these edits installed, and describe it."""
-        best, old = successes[0], successes[0].statement.function
+    def _going_on(self, version: Version, finds: list[_Find], is_on_trial: bool) -> Repair:
+        """Keep the first of these edits and mend the rest. It counts once it rights something."""
+        best, old = finds[0], finds[0].statement.function
         new = old.tidied(best.edit.span, best.edit.text)
-        chosen, rivals = self._described(best), dict[tuple[str, int], Edit]()
-        for rival in (self._described(s) for s in successes if s.cost <= best.cost + _AS_GOOD):
-            rivals.setdefault((rival.file, rival.line), rival)
-        edited.enter_context(new.installed())
-        self.functions[self.functions.index(old)] = new
-        self._set(best.answers)
-        self.statements = observe(self.functions, lambda: self._ask(self.judge, 10))
-        start = shared_start(old.text, new.text)
-        end = len(new.text) - shared_start(old.text[start:][::-1], new.text[start:][::-1])
-        after = [statement for statement in self.statements if statement.function is new]
-        kind, why = kinds.named(best.edit, best.statement, after, (start - (start == end), end))
-        return replace(chosen, kind=kind, why=why, rivals=[*rivals.values()][1:])
-
-    def bounds(self) -> tuple[Site | None, Site | None]:
-        """The last line that right answers vouch for, and the first that computes a wrong one."""
-        reach = {s: answers for s, answers in self.reach.items() if answers}
-        suspects = [s for s, answers in reach.items() if answers <= self.wrong]
-        if not suspects:
-            return None, None
-        wrong = min(suspects, key=lambda s: len(reach[s]))
-        earlier = [*reach][: [*reach].index(suspects[0])]
-        return earlier[-1].site if earlier else None, wrong.site
-
-    def _queue(self) -> list[tuple[float, int, Statement, Candidate]]:
-        queue: list[tuple[float, int, Statement, Candidate]] = []
-        self.reach = {}
-        for statement in self.statements:
-            if time.thread_time() > self.deadline:
-                break
-            for detour, edits in self._edits(statement):
-                for edit in edits:
-                    if self.allow(edit.kind) and statement.function.holds(edit.span):
-                        queue.append((edit.cost + detour, len(queue), statement, edit))
-        heapq.heapify(queue)
-        return queue
-
-    def _edits(self, statement: Statement) -> Iterator[tuple[float, Iterator[Candidate]]]:
-        """A statement's edits, which cost more if it reaches other answers than the wrong ones."""
-        results = [node for node in statement.expressions if _is_result(statement, node)]
-        nudged = statement.function
-        for node in sorted(results, key=nudged.source.span, reverse=True):
-            text = statement.function.source.of(node)
-            nudged = nudged.edited(statement.function.source.span(node), f"(({text}) * 1.1 + 0.01)")
-        is_mask = any(np.isin(statement.value(node).sample, (0, 1)).all() for node in results)
-        reach = None
-        if results:
-            try:
-                with nudged.installed():
-                    if (answers := self.sandbox.run(self.judge, self.most_lines)) is None:
-                        return  # a part of what must stay as it is
-                reach = self._changed(answers)
-            except (Exception, Stopped):
-                pass  # an index, perhaps, which only an edit can tell about
-        self.reach[statement] = reach
-        if reach is None or (is_mask and not reach):
-            yield 0.3, edits_of_value(statement)
-        elif reach & self.wrong:
-            yield (
-                1.2 * bool(reach - self.wrong) + 0.4 * bool(self.wrong - reach),
-                edits_of_value(statement),
-            )
-        yield 0, edits_of_order(statement)
-
-    def _fitted(self, statement: Statement, edit: Candidate) -> Iterator[tuple[float, str]]:
-        """The answers are linear in most constants, so two runs give the value that rights one."""
-
-        def errors(amount: int) -> list[Array | None]:
-            text = edit.text.replace(AMOUNT, str(amount))
-            is_as_now = edit.kind == ("scale" if amount else "missing_term")
-            answers = (
-                self.answers if is_as_now else self._try(statement.function.edited(edit.span, text))
-            )
-            return [answer.error for answer in answers or ()]
-
-        amounts = set()
-        for k, (at_0, at_1) in enumerate(zip(errors(0), errors(1), strict=False)):
-            if (
-                k in self.wrong
-                and at_0 is not None
-                and at_1 is not None
-                and (slope := at_1 - at_0).any()
+        with new.installed():
+            edited = version.with_edit(old, new, best.answers)
+            rest = self.mend(edited, is_on_trial)
+            if edited.wrong == version.wrong and not any(
+                edit.now[k].is_right for edit in rest.edits for k in version.changed(best.answers)
             ):
-                amount = -(at_0 @ slope) / (slope @ slope)
-                if np.linalg.norm(at_0 + amount * slope) < 1e-3 * np.linalg.norm(at_0):
-                    amounts.add(float(f"{amount:.7g}"))
-                elif edit.kind == "scale" and np.isfinite(amount):  # in a loop it compounds
-                    amounts.add(-1)
-        for amount in sorted(amounts, key=abs, reverse=True)[:4]:
-            yield from written_with(edit.text, amount, statement)
-
-    def _is_confirmed(self, function: Function, grades: list[int]) -> bool:
-        with function.installed():
-            for judge in self.others:
-                answers = self._ask(judge, 10_000)  # it may measure its own gradient first
-                if not answers or any(
-                    a.grade < grade for a, grade in zip(answers, grades, strict=True)
-                ):
-                    return False
-        return True
-
-    def _described(self, success: _Success) -> Edit:
-        function, edit = success.statement.function, success.edit
-        before, after = function.difference(tidied := function.tidied(edit.span, edit.text))
-        start = min(shared_start(function.text, tidied.text), len(function.text) - 1)
-        return Edit(
-            *function.site(start), before, after, edit.kind, "", self.answers, success.answers
+                return Repair()
+            start = shared_start(old.text, new.text)
+            end = len(new.text) - shared_start(old.text[start:][::-1], new.text[start:][::-1])
+            after = observe([new], partial(version.sandbox.attempt, version.judge, 10))
+        kind, why = kinds.named(best.edit, best.statement, after, (start - (start == end), end))
+        places: dict[tuple[str, int], Edit] = {}
+        for edit in (
+            _described(x, version) for x in finds if x.edit.cost <= best.edit.cost + _AS_GOOD
+        ):
+            places.setdefault((edit.file, edit.line), edit)
+        chosen, *rivals = places.values()
+        return replace(
+            rest, edits=[replace(chosen, kind=kind, why=why, rivals=rivals), *rest.edits]
         )
 
-    def _set(self, answers: Sequence[Answer]) -> None:
-        self.answers, self.grades = answers, [answer.grade for answer in answers]
-        self.wrong = {k for k, grade in enumerate(self.grades) if grade != RIGHT}
-
-    def _changed(self, answers: Sequence[Answer] | None) -> set[int] | None:
-        if answers is None:
-            return None
-        pairs = enumerate(zip(self.answers, answers, strict=True))
-        return {
-            k
-            for k, (a, b) in pairs
-            if not all(
-                np.array_equal(x, y, equal_nan=True) for x, y in zip(a[:2], b[:2], strict=True)
-            )
-        }
-
-    def _try(self, function: Function) -> Sequence[Answer] | None:
-        try:
-            with function.installed():
-                return self._ask(self.judge)
-        except (SyntaxError, ValueError):  # an edit that is not Python, or has other free variables
-            return None
-
-    def _ask(self, judge: Judge, patience: int = 1) -> Sequence[Answer] | None:
-        try:
-            return self.sandbox.run(judge, patience * self.most_lines)
-        except (Exception, Stopped, SystemExit):  # most edits are nonsense
-            return None
+    @property
+    def has_time(self) -> bool:
+        return time.thread_time() < self.deadline
 
 
-def _is_result(statement: Statement, node: ast.expr) -> bool:
-    """Whether `node` is a float that the statement assigns, returns or appends."""
-    expression = Expression(statement, node)
-    if expression.value.sort != "real" or isinstance(statement.node, ast.If | ast.For):
-        return False
-    if not statement.function.holds(expression.source.span(node)):
-        return False
-    for holder in expression.source.around(expression.parent):
-        if node is statement.node or holder is statement.node:
-            return True
-        is_append = getattr(getattr(holder, "func", None), "attr", "") in ("append", "insert")
-        if not (is_append or isinstance(holder, ast.Tuple | ast.List | ast.Dict)):
-            return False
-    return False
+class _Trials:
+    """The edits of one version, tried in order of cost."""
+
+    def __init__(self, search: _Search, version: Version) -> None:
+        self.search, self.version = search, version
+        self.queue: list[tuple[float, int, Statement, Candidate]] = []
+        self.order, self.tried = count(), set[str]()
+        self.close: list[_Find] = []
+        for statement in version.statements:
+            for edit in version.candidates(statement) if search.has_time else ():
+                if search.allow(edit.kind) and statement.function.holds(edit.span):
+                    self._add(statement, edit)
+
+    def up_to(self, limit: float) -> list[_Find]:
+        """The confirmed edits that do the most good, the simplest first."""
+        version, finds = self.version, list[_Find]()
+        while self.queue and self.queue[0][0] <= limit and self.search.has_time:
+            *_, statement, edit = heapq.heappop(self.queue)
+            function = statement.function.edited(edit.span, edit.text)
+            if function.text in self.tried:
+                continue
+            self.tried.add(function.text)
+            if AMOUNT in edit.text:
+                for fitted in version.fitted(statement, edit):
+                    self._add(statement, fitted)
+            elif answers := version.answers_with(function):
+                gains = [a.grade - b.grade for a, b in zip(answers, version.answers, strict=True)]
+                if min(gains) < 0:
+                    continue
+                if not any(gains):
+                    shares = (
+                        answers[k].distance / (version.answers[k].distance or 1)
+                        for k in version.wrong
+                    )
+                    self.close.append(_Find(statement, edit, answers, min(shares)))
+                elif sum(gains) >= max((x.merit for x in finds), default=0) and self._is_confirmed(
+                    function, answers
+                ):
+                    is_whole = all(answer.grade == RIGHT for answer in answers)
+                    enough = edit.cost + (2 * _AS_GOOD if is_whole else _PATIENCE)
+                    edit = edit._replace(
+                        cost=edit.cost + _awkwardness(statement.function, function)
+                    )
+                    limit = min(limit, enough) if finds else enough
+                    finds.append(_Find(statement, edit, answers, sum(gains)))
+        most = max((find.merit for find in finds), default=0)
+        return sorted((x for x in finds if x.merit == most), key=lambda x: x.edit.cost)
+
+    def near_misses(self, share: float) -> list[_Find]:
+        """The two edits so far that leave least of some error, if that is under `share`."""
+        distinct: dict[float, _Find] = {}
+        for find in self.close:
+            distinct.setdefault(round(find.merit, 6), find)
+        best = sorted(merit for merit in distinct if merit < share)[:2]
+        self.close = [find for find in self.close if round(find.merit, 6) not in best]
+        return [distinct[merit] for merit in best]
+
+    def _add(self, statement: Statement, edit: Candidate) -> None:
+        heapq.heappush(self.queue, (edit.cost, next(self.order), statement, edit))
+
+    def _is_confirmed(self, function: Function, answers: Sequence[Answer]) -> bool:
+        """Whether what the edit rights is right for the other judges too."""
+        for judge in self.search.others:
+            again = self.version.answers_with(function, judge, patience=10_000)
+            if not again or not all(
+                again[k].is_right for k in self.version.wrong if answers[k].is_right
+            ):
+                return False
+            if all(answer.is_right for answer in answers) and not all(x.is_right for x in again):
+                return False
+        return True
+
+
+def _awkwardness(old: Function, new: Function) -> float:
+    """Backprop repeats itself, and uses what it computes. A true fix leaves it more that way."""
+    start = shared_start(old.text, new.text)
+    row, lines = old.text.count("\n", 0, start), [f.text.split("\n") for f in (old, new)]
+    others = [_outline(line) for line in lines[0][:row] + lines[0][row + 1 :]]
+
+    def likeness(line: str) -> float:
+        return max((SequenceMatcher(None, _outline(line), x).ratio() for x in others), default=0)
+
+    names = set(old.code.co_varnames)
+    unused = [sum(f.mentions(name) == 1 for name in names) for f in (old, new)]
+    is_rewrite = len(lines[0]) == len(lines[1])
+    gain = likeness(lines[1][row]) - likeness(lines[0][row]) if is_rewrite else 0
+    return 0.4 * max(unused[1] - unused[0], 0) - 2 * max(min(gain, 0.2), -0.1)
+
+
+def _outline(line: str) -> list[str]:
+    """The words and operators of a line, without the digits that tell layers apart."""
+    return re.findall(r"[^\W\d]+|[-+*/@<>]", line.partition("#")[0])
+
+
+def _described(find: _Find, version: Version) -> Edit:
+    function, edit, was, now = find.statement.function, find.edit, version.answers, find.answers
+    before, after = function.difference(tidied := function.tidied(edit.span, edit.text))
+    start = min(shared_start(function.text, tidied.text), len(function.text) - 1)
+    mends = [k for k in sorted(version.wrong) if now[k].grade > was[k].grade]
+    mends = mends or sorted(version.changed(now) & version.wrong)
+    return Edit(*function.site(start), before, after, edit.kind, "", mends, was, now)

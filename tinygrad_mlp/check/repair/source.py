@@ -8,6 +8,7 @@ import gc
 import linecache
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -79,6 +80,26 @@ class Function:
     def source(self) -> Text:
         return Text(self.text)
 
+    def mentions(self, name: str, in_class: bool = False) -> int:
+        """How often a variable is written, outside comments: here, or in the whole class."""
+        return self._words[in_class][name]
+
+    @cached_property
+    def _words(self) -> list[Counter[str]]:
+        classes = (x for x in ast.walk(self.file.tree) if isinstance(x, ast.ClassDef))
+        homes = [x for x in classes if self.file.span(x)[0] < self.place[0] < self.file.span(x)[1]]
+        return [
+            Counter(
+                node.arg if isinstance(node, ast.arg) else text.of(node)
+                for node in ast.walk(tree)
+                if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.arg)
+            )
+            for text, tree in [
+                (self.source, self.source.tree),
+                (self.file, homes[-1] if homes else self.file.tree),
+            ]
+        ]
+
     def holds(self, span: Span) -> bool:
         """Whether these characters are the user's own."""
         return len(self.head) <= span[0] and span[1] <= len(self.text) - len(self.tail)
@@ -98,13 +119,18 @@ class Function:
                     new = before + pair[1] + after
         return self.edited(span, new)
 
+    def compiled(self, tree: ast.Module | None = None) -> CodeType:
+        code: CodeType = compile(
+            tree or self.text, self.code.co_filename, "exec", dont_inherit=True
+        )
+        for _ in range(2 if self.head else 1):
+            code = [inner for inner in code.co_consts if isinstance(inner, CodeType)][-1]
+        return code
+
     @contextmanager
     def installed(self, tree: ast.Module | None = None) -> Iterator[None]:
         """For a while, the user's functions run this text, or else `tree`."""
-        code = compile(tree or self.text, self.code.co_filename, "exec", dont_inherit=True)
-        for _ in range(2 if self.head else 1):
-            code = [inner for inner in code.co_consts if isinstance(inner, CodeType)][-1]
-        before = [function.__code__ for function in self.objects]
+        code, before = self.compiled(tree), [function.__code__ for function in self.objects]
         try:
             for function in self.objects:
                 function.__code__ = code
@@ -189,7 +215,7 @@ def _definition(code: CodeType, file: Text) -> ast.FunctionDef | ast.Lambda | No
     steps = [(a, c) for a, b, c, d in code.co_positions() if a and c is not None and d]
     for node in ast.walk(file.tree):  # outermost first
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+            if min([node.lineno, *(x.lineno for x in node.decorator_list)]) == code.co_firstlineno:
                 return node
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             start = node.body.lineno, node.body.col_offset

@@ -148,8 +148,15 @@ class Line:
                     yield self.followed_by(
                         2.4 if is_named_so else 4.6, twin, "missing_statement", weight
                     )
+        for step in (
+            (-1, 1) if re.search(r"[^\W\d]\d", target) else ()
+        ):  # the same for the next layer
+            twin = re.sub(r"(?<=[^\W\d])\d", lambda m: str(int(m[0]) + step), self.text)  # noqa: B023
+            yield self.followed_by(2.2, twin, "missing_statement", twin.split()[0])
         # What a loop carries to its next turn, such as the error of the hidden state.
-        if isinstance(self.owner, ast.For) and self.node is self.block[-1]:
+        if isinstance(self.owner, ast.For) and all(
+            isinstance(x, ast.Pass) for x in self.block[self.block.index(self.node) + 1 :]
+        ):
             for name in (k for k, v in variables.items() if k.isidentifier()):
                 if not any(value.sample.any() for value in statement.variables[name]):
                     for carried in matrix_products(statement, variables[name].shape):

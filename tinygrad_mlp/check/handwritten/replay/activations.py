@@ -11,10 +11,8 @@ from functools import cache
 
 import numpy as np
 
-from tinygrad_mlp.compiler import printer
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.compiler.trace import trace
-from tinygrad_mlp.engine.core import Op, Tensor
+from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.transforms import grad
 from tinygrad_mlp.ops.activations import ACTIVATIONS
@@ -123,17 +121,3 @@ def fuse_softmax(logits: Var, users: dict[Var, list[Var]], values: Mapping[Var, 
 @cache
 def _curve(name: str) -> Array:
     return np.asarray(ACTIVATIONS[name](_PROBE))
-
-
-def textbook_slope(name: str, z: Value, a: Value) -> Value:
-    """The library's rule for the activation `name`, told that the input was z and the output a."""
-    node = ACTIVATIONS[name](Tensor(0.0, requires_grad=True)).origin
-    return node.op.pull_back(0, 1, a, [z], node.settings)
-
-
-@cache
-def formula(name: str) -> str | None:
-    """That rule as NumPy source, such as "1 - a**2", if one line will hold it."""
-    program = trace(lambda z, a: [textbook_slope(name, z, a)], [_PROBE, _PROBE])
-    first, *more = printer.formula(program, ["z", "a"], "slope")
-    return None if more else first.removeprefix("slope = ")

@@ -4,14 +4,12 @@ The engine's own graph will not do for this. It leaves out whatever carries no g
 the `z > 0` of a hand-written ReLU, and it is gone if the loss ends in `float(...)` or `.item()`.
 """
 
-import traceback
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.common.backup import restoring
 from tinygrad_mlp.check.common.differences import Point
 from tinygrad_mlp.check.common.reference import is_float
 from tinygrad_mlp.check.handwritten.subject import Subject
@@ -20,8 +18,8 @@ from tinygrad_mlp.engine.core import Op, Tensor, wrap
 from tinygrad_mlp.engine.dispatch import Array, NotRecordableError, Settings, Value
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
 from tinygrad_mlp.engine.ownership import snapshot
-from tinygrad_mlp.engine.sites import Site, is_users_file
-from tinygrad_mlp.engine.trees import map_leaves, rebuild
+from tinygrad_mlp.engine.sites import Site
+from tinygrad_mlp.engine.trees import map_leaves
 from tinygrad_mlp.ops.elementwise import multiply
 from tinygrad_mlp.ops.essentials import add
 
@@ -80,9 +78,7 @@ class Tape(Interpreter):
     def obstacle(self) -> str:
         """Where autodiff loses sight of the loss, for when the recording is of no use."""
         if error := self.error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = next((f for f in frames[::-1] if is_users_file(f.filename)), frames[-1])
-            site: Site | None = Site(frame.filename, frame.lineno or 0)
+            site: Site | None = Site.of(error)
             cause = error.__cause__ or error.__context__  # NumPy wraps some of our errors
             reason = str(cause if isinstance(cause, NotRecordableError) else error)
             # The engine also offers ways to drop the gradient, which would not help here.
@@ -102,11 +98,16 @@ def record(subject: Subject, point: Point) -> Tape:
     """Record the loss at `point`, as far as it will go. Its output is a guess until tested."""
 
     def attempt(wrap_data: bool, strict: bool = True) -> Tape:
-        params, *args = subject.arguments(point)
-        if wrap_data:
-            args = map_leaves(lambda leaf: Tensor(leaf) if is_float(leaf) else leaf, args)
-        with restoring(subject.loss_fn, args):  # or later calls would meet Tensors that it stored
-            return Tape(lambda ts: subject.loss_fn(rebuild(params, ts), *args), point, strict)
+        def loss(weights: list[Tensor]) -> Any:
+            params, *args = subject.arguments(weights)
+            if wrap_data:
+                args = map_leaves(lambda leaf: Tensor(leaf) if is_float(leaf) else leaf, args)
+            return subject.loss_from([params, *args])
+
+        try:
+            return Tape(loss, point, strict)
+        finally:
+            subject.backup.restore()  # or later calls would meet Tensors that it stored
 
     tape, wrap_data = attempt(wrap_data=False), False
     # `x.dot(w)` is beyond us while x is an ndarray, but not if the data is a Tensor too.
