@@ -2,7 +2,7 @@
 
 python benchmarks/checking.py            everything
 python benchmarks/checking.py speed      the timings only
-python benchmarks/checking.py accuracy   the whole corpus of mistakes only
+python benchmarks/checking.py accuracy   a sample of the corpus of mistakes only
 """
 
 import sys
@@ -24,17 +24,24 @@ MNIST = [784, 256, 128, 10]
 LR = 0.1
 
 
-def accuracy():
+def judged(program):
+    report = program.check(tg)
+    extras = {"patched": report.patch, "on its line": corpus.is_mended_in_place(program, report)}
+    return [corpus.outcome(program, report), *(name for name, x in extras.items() if x)]
+
+
+def accuracy(every=37):
     by_slip = defaultdict(Counter)
-    for program in corpus.with_one_slip():
-        by_slip[program.slips[0][0]][corpus.outcome(program, tg)] += 1
+    for program in list(corpus.with_one_slip())[::every]:
+        by_slip[program.slips[0][0]].update(judged(program))
     rows = {
         **by_slip,
         "ONE MISTAKE, in all": sum(by_slip.values(), Counter()),
-        "TWO MISTAKES": Counter(corpus.outcome(p, tg) for p in corpus.with_two_slips(1000)),
-        "CORRECT": Counter(corpus.outcome(p, tg) for p in corpus.correct(1000)),
+        "TWO MISTAKES": Counter(x for p in corpus.with_two_slips(20) for x in judged(p)),
+        "CORRECT": Counter(x for p in corpus.correct(1000) for x in judged(p)),
     }
     columns = ["named", "unknown", "misnamed", "missed", "passed", "false alarm"]
+    columns += ["patched", "on its line"]
     print(f"{'':30}" + "".join(f"{column:>12}" for column in columns))
     for name, counts in rows.items():
         print(f"{name:30}" + "".join(f"{counts[column]:12}" for column in columns))

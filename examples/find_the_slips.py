@@ -1,9 +1,11 @@
-"""Find and fix three slips in a hand-written network that learns from one sample at a time.
+"""Find and mend three slips in a hand-written network that learns from one sample at a time.
 
-`train_step` below makes all three. We ask `tg.verify_update` what is wrong, fix the first thing
-that it names, and ask again, until it is content.
+`train_step` below makes all three. One call of `tg.verify_update` finds their lines, and we then
+train again with the lines that it proposes.
 """
 
+import inspect
+import textwrap
 from itertools import pairwise
 
 import numpy as np
@@ -29,27 +31,19 @@ def forward(params, x):
     return inputs, zs, exps / exps.sum(axis=1, keepdims=True)
 
 
-def loss(params, x, target, slips):
+def loss(params, x, target):
     return -np.sum(target * np.log(forward(params, x)[2]))
 
 
-def train_step(params, x, target, slips):
-    inputs, zs, y = forward(params, x)
-    error = y - target
-    if "extra_derivative" in slips:
-        error = error * y * (1 - y)  # y - target already includes the derivative of softmax
-
+def train_step(params, x, target):
+    inputs, zs, y = forward(params, x)  # noqa: RUF059
+    error = (y - target) * y * (1 - y)
     for k in reversed(LAYERS):
-        onward = error @ params[f"w{k}"].T
         params[f"w{k}"] -= LR * inputs[k].T @ error
         params[f"b{k}"] -= LR * error.sum(axis=0)
-        if "updated_too_early" in slips:
-            onward = error @ params[f"w{k}"].T  # these weights have just changed
-
-        if k > 1 and "wrong_derivative_argument" in slips:
-            error = tanh_derivative(onward)  # the derivative belongs at z, as a factor
-        elif k > 1:
-            error = onward * tanh_derivative(zs[k - 1])
+        onward = error @ params[f"w{k}"].T
+        if k > 1:
+            error = tanh_derivative(onward)
 
 
 def initial_params():
@@ -60,29 +54,37 @@ def initial_params():
     return params
 
 
-def accuracy_after_training(x, targets, slips):
+def accuracy_after_training(x, targets, step):
     params, rng = initial_params(), np.random.default_rng(0)
     for _ in range(30):
         for row in rng.permutation(len(x)):
-            train_step(params, x[[row]], targets[[row]], slips)
+            step(params, x[[row]], targets[[row]])
     return np.mean(forward(params, x)[2].argmax(axis=1) == targets.argmax(axis=1))
+
+
+def mended(function, findings):
+    """What a student would get by typing in the proposed lines."""
+    source = inspect.getsource(function)
+    for finding in findings:
+        first = next(x for x in source.splitlines() if x.strip() == finding.before.split("\n")[0])
+        margin = first.removesuffix(first.lstrip())
+        before, after = (textwrap.indent(x, margin) for x in (finding.before, finding.after))
+        source = source.replace(before, after)
+    namespace = dict(function.__globals__)
+    exec(source, namespace)
+    return namespace[function.__name__]
 
 
 def main():
     x, labels = tg.datasets.iris()
     x, targets = (x - x.mean(axis=0)) / x.std(axis=0), tg.one_hot(labels, 3)
-    slips = {"extra_derivative", "updated_too_early", "wrong_derivative_argument"}
+    print(f"Accuracy on Iris: {accuracy_after_training(x, targets, train_step):.0%}\n")
 
-    while True:
-        accuracy = accuracy_after_training(x, targets, slips)
-        print(f"=== Slips left: {len(slips)}. Accuracy on Iris: {accuracy:.0%}\n")
-        report = tg.verify_update(
-            loss, train_step, initial_params(), x[:1], targets[:1], slips, lr=LR
-        )
-        print(report, end="\n\n")
-        if report:
-            break
-        slips.remove(report.findings[0].kind)  # where a student would edit the code
+    report = tg.verify_update(loss, train_step, initial_params(), x[:1], targets[:1], lr=LR)
+    print(report, report.patch, sep="\n\n")
+
+    step = mended(train_step, report.findings)
+    print(f"Accuracy once mended: {accuracy_after_training(x, targets, step):.0%}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The checker against generated and student-style programs. The benchmark runs the whole corpus."""
 
-import runpy
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
@@ -10,6 +9,7 @@ import corpus
 import numpy as np
 import pytest
 import students
+from cells import typed
 
 import tinygrad_mlp as tg
 
@@ -90,19 +90,26 @@ def test_student_programs(program, slip):
     assert report.method == ("finite differences" if unrecordable else "autodiff")
 
 
-@pytest.fixture(scope="module")
-def example():
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "find_the_slips.py"))
+EXAMPLE = (Path(__file__).parents[2] / "examples" / "find_the_slips.py").read_text("utf-8")
+UPDATE = 'params[f"w{k}"] -= LR * inputs[k].T @ error\n        '
+ONWARD = 'onward = error @ params[f"w{k}"].T\n        '
+FIXES = {
+    "extra_derivative": [(" * y * (1 - y)", "")],
+    "updated_too_early": [(ONWARD, ""), (UPDATE, ONWARD + UPDATE)],
+    "wrong_derivative_argument": [
+        ("tanh_derivative(onward)", "onward * tanh_derivative(zs[k - 1])")
+    ],
+}
 
 
-FROM_THE_LOSS = ("extra_derivative", "updated_too_early", "wrong_derivative_argument")
-
-
-@pytest.mark.parametrize("slips", [c for n in range(4) for c in combinations(FROM_THE_LOSS, n)])
-@pytest.mark.parametrize("row", [0, 70, 140])
-def test_the_three_slips_of_a_per_sample_network_alone_and_together(example, slips, row):
-    x, labels = tg.datasets.iris()
-    data = x[[row]] / 4, np.eye(3)[labels[[row]]], slips
+@pytest.mark.usefixtures("search")
+@pytest.mark.parametrize("slips", [c for n in range(4) for c in combinations(FIXES, n)])
+def test_the_three_slips_of_a_per_sample_network_alone_and_together(slips):
+    source, row = EXAMPLE, 45 * len(slips)
+    for old, new in (fix for slip in FIXES if slip not in slips for fix in FIXES[slip]):
+        source = source.replace(old, new)
+    example, (x, labels) = typed(source, {"__name__": "example"}), tg.datasets.iris()
     functions = example["loss"], example["train_step"], example["initial_params"]()
-    report = tg.verify_update(*functions, *data, lr=example["LR"])
+    report = tg.verify_update(*functions, x[[row]] / 4, np.eye(3)[labels[[row]]], lr=example["LR"])
     assert tuple(finding.kind for finding in report.findings) == slips
+    assert bool(report.patch) == bool(slips)

@@ -145,7 +145,7 @@ class Diagnosis:
     def _shuffled(self) -> dict[int, list[Clue]]:
         """A clue for each wrong claim, if each is right for another parameter."""
         references, names = self.truth.references, self.subject.names
-        places = {}
+        places: dict[int, int] = {}
         for k in self.wrong:
             owners = [j for j in self.wrong if references[j].accepts(self.claims[k])]
             # Two gradients that are each other's negatives would pass a wrong sign off as a swap.

@@ -129,7 +129,7 @@ def _trial(subject: Subject) -> _Trial:
         before.update({keys: (x, floats(x, "")) for keys, x in _real(params).items()})
 
     def is_new(keys: Keys, x: Any) -> bool:
-        old, values = before.get(keys, (None, None))
+        old, values = before.get(keys, (None, np.zeros(0)))
         return keys not in subject.weights.found and (x is not old or not np.array_equal(x, values))
 
     with subject.backup:  # in full, which shows what later calls are likely to change

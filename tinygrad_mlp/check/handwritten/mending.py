@@ -5,9 +5,11 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.check.common.backup import within_reach
 from tinygrad_mlp.check.common.differences import Point, random_direction
 from tinygrad_mlp.check.common.reference import Reference, is_float, largest
 from tinygrad_mlp.check.handwritten.comparing import compare, is_clipped, most_favourable
@@ -107,14 +109,10 @@ class _Judge:
         answers = _Answers()
         answers.claims = copy(self.subject).calibrated(claims, self.truths[-1])
         for k, claim in enumerate(answers.claims):
-            options = (
-                self._answer(claim, x[k], *y[k])
-                for x, y in zip(self.truths, self.glances, strict=True)
-            )
-            answers.append(
-                next((answer for answer in [*options][:-1] if answer.is_right), None)
-                or self._answer(claim, self.truths[-1][k], *self.glances[-1][k])
-            )
+            # With a guarded logarithm, there are two gradients that count as right.
+            pairs = zip(self.truths, self.glances, strict=True)
+            options = [self._answer(claim, truth[k], *glances[k]) for truth, glances in pairs]
+            answers.append(next((answer for answer in options if answer.is_right), options[-1]))
         return answers
 
     @staticmethod
@@ -171,9 +169,12 @@ def _elsewhere(given: Diagnosis, seed: int) -> list[Diagnosis] | None:
     """The outcomes at other weights, and for the second seed with other data too."""
     subject, rng = copy(given.subject), np.random.default_rng(seed)
 
-    def other_data(leaf: object) -> object:
-        is_input = is_float(leaf) and isinstance(leaf, np.ndarray) and not _is_like_targets(leaf)
-        return (leaf * rng.uniform(0.7, 1, np.shape(leaf))).astype(leaf.dtype) if is_input else leaf  # type: ignore[attr-defined]
+    # Data that one function takes as an argument, the other may read from a global variable.
+    shared = {*map(id, within_reach(subject.roots[:-1]))}
+
+    def other_data(leaf: Any) -> Any:
+        is_input = is_float(leaf) and id(leaf) not in shared and not _is_like_targets(leaf)
+        return (leaf * rng.uniform(0.7, 1, np.shape(leaf))).astype(leaf.dtype) if is_input else leaf
 
     if seed > 1:
         subject.args = map_leaves(other_data, subject.args)

@@ -143,8 +143,12 @@ class Subject:
         """Whether the claims differ from call to call, if only weights and streams are reset."""
 
         def again(compute: Callable[[], list[Array]]) -> bool:
+            def rewound() -> list[Array]:
+                self.backup.rewind()
+                return compute()
+
             with self.undone():
-                return repeats(lambda: (self.backup.rewind(), compute())[1])
+                return repeats(rewound)
 
         def claims() -> list[Array]:
             return self._read(*self.run(self.given)[1:], self.given)

@@ -52,7 +52,7 @@ def _common_factor(claims: list[Array], truths: Sequence[Reference]) -> float | 
             factor = seen @ true / (true @ true)
             if factor and truth.accepts(claim / factor):
                 factors.append(abs(float(factor)))
-                evidence.append(np.count_nonzero(true))
+                evidence.append(int(np.count_nonzero(true)))
 
     def support(factor: float) -> tuple[bool, bool, int]:
         agreeing = [

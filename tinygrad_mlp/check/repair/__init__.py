@@ -5,10 +5,7 @@ answers.py      what a judge tells the search
 version.py      which statements can be to blame, and the constants that would right them
 source.py       the user's functions as text, recompiled in memory
 observation.py  the values that each expression and variable had
-expressions.py  the edits of an expression
-statements.py   the edits of a statement, or of their order
-amounts.py      a fitted number, written in the user's own variables
-derivatives.py  the textbook derivatives, as formulas to try and as numbers to recognize
+edits/          the edits to try
 kinds.py        what to call the mistake that an edit undoes
 sandbox.py      what edited code is kept from doing
 """

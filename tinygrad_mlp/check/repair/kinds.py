@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinygrad_mlp.check.repair.derivatives import recognized
-from tinygrad_mlp.check.repair.expressions import Candidate, grouped
+from tinygrad_mlp.check.repair.edits.derivatives import recognized
+from tinygrad_mlp.check.repair.edits.expression import Candidate, grouped
 from tinygrad_mlp.check.repair.observation import Statement
 from tinygrad_mlp.check.repair.source import Span
 
@@ -112,7 +112,7 @@ def _slip(
             or (value and slip == "wrong_condition" and not value.sample.any())
             for value in before.values(around[0])
         )
-        if was_constant or (slip == "missing_factor" and not old and edit.subject.isidentifier()):
+        if was_constant:
             return "missing_derivative", new[0]
         if old and old[0] == new[0] and (slip in _OF_AN_ARGUMENT or slip == "wrong_derivative"):
             return "wrong_derivative_argument", new[0]

@@ -264,6 +264,8 @@ def _scope(frame: FrameType, paths: dict[str, Any]) -> dict[str, Any]:
             scope.setdefault(name, value)
     subscripts = Counter(re.findall(r"\[(\w+)", " ".join(paths)))
     indices = {name: local[name] for name in subscripts if type(local.get(name)) is int}
+    for name, k in [*indices.items()][:2]:
+        indices |= {f"{name} - 1": k - 1, f"{name} + 1": k + 1}
     waiting = [*scope.items()]
     for text, value in waiting:
         for suffix, part in _parts(value, indices):

@@ -22,7 +22,7 @@ import numpy as np
 from tinygrad_mlp.check.common.backup import Backup, within_reach
 from tinygrad_mlp.check.repair import kinds, source
 from tinygrad_mlp.check.repair.answers import RIGHT, Answer, Judge
-from tinygrad_mlp.check.repair.expressions import AMOUNT, Candidate
+from tinygrad_mlp.check.repair.edits.expression import AMOUNT, Candidate
 from tinygrad_mlp.check.repair.observation import Statement, observe
 from tinygrad_mlp.check.repair.sandbox import Sandbox, open_channel, silence
 from tinygrad_mlp.check.repair.source import Function, shared_start

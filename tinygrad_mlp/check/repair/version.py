@@ -9,13 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
-from tinygrad_mlp.check.repair.amounts import written_with
 from tinygrad_mlp.check.repair.answers import Answer, Judge
-from tinygrad_mlp.check.repair.expressions import AMOUNT, Candidate
+from tinygrad_mlp.check.repair.edits.amounts import written_with
+from tinygrad_mlp.check.repair.edits.expression import AMOUNT, Candidate
+from tinygrad_mlp.check.repair.edits.statements import edits_of_order, edits_of_value
 from tinygrad_mlp.check.repair.observation import Statement, observe
 from tinygrad_mlp.check.repair.sandbox import Sandbox
 from tinygrad_mlp.check.repair.source import Function
-from tinygrad_mlp.check.repair.statements import edits_of_order, edits_of_value
 from tinygrad_mlp.engine.sites import Site
 
 _OF_AN_ACTIVATION = re.compile(r"(?i)prime|deriv|sigm|tanh|relu|softmax")  # a favourite place

@@ -1,1 +1,1 @@
-"""A loss is recorded, read as a network of activations and layers, and replayed with mistakes."""
+"""A loss is recorded, read as a network of activations and layers, and replayed with noise."""

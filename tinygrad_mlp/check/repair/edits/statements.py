@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from itertools import permutations
 
-from tinygrad_mlp.check.repair import derivatives
-from tinygrad_mlp.check.repair.expressions import (
+from tinygrad_mlp.check.repair.edits import derivatives
+from tinygrad_mlp.check.repair.edits.expression import (
     AMOUNT,
     Candidate,
-    Expression,
     grouped,
-    matrix_products,
 )
+from tinygrad_mlp.check.repair.edits.omissions import Omissions, matrix_products
+from tinygrad_mlp.check.repair.edits.rewrites import Rewrites
 from tinygrad_mlp.check.repair.observation import Statement
 
 _ASSIGNMENTS: dict[type, str] = {ast.Add: "+=", ast.Sub: "-=", ast.Mult: "*=", ast.Div: "/="}
@@ -170,7 +170,9 @@ def edits_of_value(statement: Statement) -> Iterator[Candidate]:
     if isinstance(statement.node, ast.stmt):
         yield from Line(statement, statement.node).rewrites()
     for node in statement.expressions:
-        yield from Expression(statement, node).edits()
+        if statement.value(node).sort not in ("unseen", "module", "NoneType"):
+            yield from Rewrites(statement, node).edits()
+            yield from Omissions(statement, node).edits()
 
 
 def edits_of_order(statement: Statement) -> Iterator[Candidate]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import permutations
 from math import isclose
 
-from tinygrad_mlp.check.repair.expressions import AMOUNT, grouped
+from tinygrad_mlp.check.repair.edits.expression import AMOUNT, grouped
 from tinygrad_mlp.check.repair.observation import Statement
 
 _LIKELY = re.compile(

@@ -1,4 +1,4 @@
-"""The edits of an expression. Each undoes a slip, and costs more the rarer that slip is."""
+"""The edits of what was written wrongly: an operator, a call, an index, a variable."""
 
 from __future__ import annotations
 
@@ -6,13 +6,8 @@ import ast
 import re
 from collections.abc import Iterator
 from itertools import combinations, product
-from typing import Any, NamedTuple
 
-from tinygrad_mlp.check.repair import derivatives
-from tinygrad_mlp.check.repair.observation import Statement
-from tinygrad_mlp.check.repair.source import CLOSE, OPEN, Span
-
-AMOUNT = "\x04"  # stands for a number that the search works out
+from tinygrad_mlp.check.repair.edits.expression import AMOUNT, Candidate, Expression
 
 _SYMBOLS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 _SYMBOLS |= {ast.MatMult: "@", ast.Pow: "**", ast.FloorDiv: "//", ast.Mod: "%"}
@@ -25,83 +20,8 @@ _MIXED_UP = [
 ]  # fmt: skip
 
 
-class Candidate(NamedTuple):
-    """New text for a `span` of a function, the `kind` of slip that it undoes, and its `subject`."""
-
-    cost: float
-    span: Span
-    text: str
-    kind: str
-    subject: Any = ""
-
-
-def grouped(text: str) -> str:
-    return OPEN + text + CLOSE
-
-
-class Expression:
-    """An expression that ran, and the ways to rewrite it."""
-
-    def __init__(self, statement: Statement, node: ast.expr) -> None:
-        self.statement, self.node, self.source = statement, node, statement.function.source
-        self.value, self.parent = statement.value(node), self.source.parents[node]
-        self.text = self.of(node)
-        self.is_real = self.value.sort == "real" or (
-            self.value.sort == "whole" and (isinstance(getattr(self.parent, "op", None), ast.Div)
-            or (isinstance(self.parent, ast.BinOp) and statement.value(self.parent).sort == "real"))
-        )  # fmt: skip
-
-    def of(self, node: ast.AST) -> str:
-        return grouped(self.source.of(node))
-
-    def becomes(self, cost: float, text: str, kind: str, subject: Any = "") -> Candidate:
-        return Candidate(cost, self.source.span(self.node), grouped(text), kind, subject)
-
-    def swapping(self, cost: float, changes: dict[Any, str], kind: str) -> Candidate:
-        """An edit of some of its parts, which leaves the rest as it was written."""
-        (start, end), text = self.source.span(self.node), self.source.text
-        for part in sorted(changes, key=self.source.span, reverse=True):
-            a, b = self.source.span(part)
-            text, end = text[:a] + changes[part] + text[b:], end + len(changes[part]) - (b - a)
-        return Candidate(cost, self.source.span(self.node), text[start:end], kind)
-
-    @property
-    def remoteness(self) -> float | None:
-        """The extra cost of adding a factor or a term here. None if an outer place does as well."""
-        node, parent = self.node, self.parent
-        if self.value.sort != "real" and not (self.value.sort == "whole" and self.is_whole_value):
-            return None
-        if self.is_whole_value:
-            # To hand on a value as it came is to do nothing, which few lines are written for.
-            is_idle = re.fullmatch(r"\w+(\.copy\(\))?", self.source.of(node))
-            return -0.3 if is_idle and (isinstance(parent, ast.Assign) or self._is_argument) else 0
-        if isinstance(parent, ast.BinOp):
-            is_term = isinstance(parent.op, ast.Add | ast.Sub)
-            return 0.3 + 0.2 * isinstance(node, ast.Name) if is_term else None
-        if isinstance(parent, ast.Tuple | ast.List | ast.Dict | ast.IfExp):
-            return 0.7 if isinstance(node, ast.Name) else 0.1
-        if isinstance(parent, ast.Call) and node is not parent.func:
-            return 0.7 if isinstance(node, ast.Name) else 0.4
-        return 0.7 if isinstance(parent, ast.Attribute) and parent.attr != "shape" else None
-
-    @property
-    def _is_argument(self) -> bool:
-        """Whether this is returned as it was passed in."""
-        name = self.source.of(self.node)
-        return not re.search(rf"(?m)^\s*{re.escape(name)}\b.*=", self.source.text)
-
-    @property
-    def is_whole_value(self) -> bool:
-        return self.node is self.statement.node or self.parent is self.statement.node
-
-    def variables(self, broadcast: bool = False) -> Iterator[tuple[float, str]]:
-        """The variables that would fit here, and how odd it would be to use each."""
-        for name in self.statement.like(self.node, broadcast):
-            yield self.statement.oddity(name), name
-
+class Rewrites(Expression):
     def edits(self) -> Iterator[Candidate]:
-        if self.value.sort in ("unseen", "module", "NoneType"):
-            return
         yield from self._operators()
         yield from self._calls()
         yield from self._matrix_products()
@@ -109,10 +29,6 @@ class Expression:
         yield from self._substitutes()
         if self.is_real:
             yield from self._layouts()
-            yield from self._derivatives()
-        if (remoteness := self.remoteness) is not None:
-            for edit in (*self._factors(), *self._terms()):
-                yield edit._replace(cost=edit.cost + remoteness)
 
     def _operators(self) -> Iterator[Candidate]:
         match self.node:
@@ -193,7 +109,7 @@ class Expression:
             )
         for inner in [*call.args[:2], *filter(None, [getattr(call.func, "value", None)])]:
             if (value := self.statement.value(inner)).sort == self.value.sort or name == "reversed":
-                yield from self._everywhere(
+                yield from self.everywhere(
                     2.1 + (value.shape != self.value.shape),
                     self.of(inner),
                     "extra_function",
@@ -354,6 +270,9 @@ class Expression:
         old = self.source.of(self.node)
         if old.endswith(".T") or self.value.sort.startswith(("builtin", "_Array")):
             return
+        # Another activation may have been meant. Another whole backward pass would mend nothing.
+        if self.value.sort == "function" and self.statement.value(self.parent).sort != "real":
+            return
         is_index = self.value.sort == "whole" and not self.is_real
         kind = (
             "wrong_index"
@@ -363,142 +282,6 @@ class Expression:
             else "wrong_variable"
         )
         for oddity, name in self.variables():
-            yield from self._everywhere(
+            yield from self.everywhere(
                 oddity + (1.7 if is_fetch else 2.9) - 0.3 * (self.value.sort == "whole"), name, kind
             )
-
-    def _everywhere(
-        self, cost: float, text: str, kind: str, subject: str = ""
-    ) -> Iterator[Candidate]:
-        """New text for this expression; and for all its twins, as in `z * (1 - z)`."""
-        yield self.becomes(cost, text, kind, subject)
-        old = self.source.of(self.node)
-        twins = [node for node in self.statement.expressions if self.source.of(node) == old]
-        if len(twins) > 1 and twins[0] is self.node:
-            common: Any = next(x for x in self.source.around(twins[-1]) if self.node in ast.walk(x))
-            edit = Expression(self.statement, common).swapping(
-                cost, dict.fromkeys(twins, grouped(text)), kind
-            )
-            yield edit._replace(subject=subject)
-
-    def _derivatives(self) -> Iterator[Candidate]:
-        """The right derivative in place of a wrong one, or a step that its formula lacks."""
-        node, x = self.node, self.text
-        if self.value.sort != "real" or isinstance(node, ast.Constant):
-            return
-        yield self.becomes(1.9, f"{x}**2", "missing_function", "a square")
-        yield self.becomes(2.1, f"1 - {x}", "missing_function", "1 minus it")
-        yield self.becomes(2.2, f"{x} > 0", "missing_function", "a test of its sign")
-        yield self.becomes(2.8, f"1 / {x}", "missing_function", "its reciprocal")
-        for name in ("tanh", "sqrt", "exp", "sign", "log") if self.statement.numpy else ():
-            call = f"{self.statement.numpy}.{name}"
-            yield from self._everywhere(
-                2 if name == "tanh" else 2.9, f"{call}({x})", "missing_function", call
-            )
-        for helper in self.statement.helpers:
-            yield from self._everywhere(
-                2, helper.replace("{}", x), "missing_function", helper.partition("(")[0]
-            )
-        is_factor = isinstance(getattr(self.parent, "op", None), ast.Mult)
-        if not (is_factor or self.is_whole_value):
-            return
-        # A function of the user's that gives the wrong derivative is better mended from within.
-        detour = 0.8 * (self.statement.value(getattr(node, "func", node)).sort == "function")
-        errors = [
-            self.of(arg)
-            for arg in getattr(node, "args", ())
-            if self.statement.value(arg).shape == self.value.shape
-        ]
-        for oddity, name in self.variables():
-            for rarity, slope, activation in derivatives.spelled_for(self.statement, name):
-                cost = oddity + rarity + (0 if name in x else 0.6)
-                yield self.becomes(2.1 + cost + detour, slope, "wrong_derivative", activation)
-                for error in errors[:1]:
-                    yield self.becomes(2 + cost, f"{error} * {slope}", "derivative_of_error")
-                match node:
-                    case ast.BinOp(ast.BinOp(first, ast.Mult()), ast.Mult()):
-                        yield self.becomes(
-                            2.2 + cost,
-                            f"{self.of(first)} * {slope}",
-                            "wrong_derivative",
-                            activation,
-                        )
-            if errors and isinstance(node, ast.Call):
-                mended = self.swapping(0, {node.args[0]: name}, "").text
-                yield self.becomes(2.1 + oddity, f"{errors[0]} * {mended}", "derivative_of_error")
-
-    def _factors(self) -> Iterator[Candidate]:
-        x = self.text
-        yield self.becomes(1.1, f"{x} * {AMOUNT}", "scale")
-        if self.value.sort != "real":
-            return
-        names = [*self.variables()]
-        for oddity, name in names:
-            for rarity, slope, activation in derivatives.spelled_for(self.statement, name):
-                yield self.becomes(
-                    1.9 + oddity + rarity, f"{x} * {slope}", "missing_derivative", activation
-                )
-            yield self.becomes(
-                2.4 - 0.7 * (name in x) + oddity,
-                f"{x} * (1 - {name})",
-                "missing_factor",
-                f"1 - {name}",
-            )
-        for oddity, name in self.variables(broadcast=True):
-            if self.statement.variables[name][0].shape or not self.value.shape:
-                yield self.becomes(1.8 + oddity, f"{x} * {name}", "missing_factor", name)
-                yield self.becomes(2.6 + oddity, f"{x} / {name}", "missing_factor", f"1 / {name}")
-                yield self.becomes(3.2 + oddity, f"{x} * {name} * {AMOUNT}", "missing_factor", name)
-        for (a, first), (b, second) in combinations(names, 2) if len(names) < 16 else ():
-            yield self.becomes(
-                4.5 + a + b, f"{x} * {first} * {second}", "missing_factor", f"{first} * {second}"
-            )
-        for name, (value, *_) in self.statement.variables.items():
-            if (
-                len(value.shape) == 2
-                and value.shape[0] == value.shape[1]
-                and len(value.shape) in (len(self.value.shape), 2)
-                and value.shape[0] in self.value.shape
-            ):
-                for form in (f"{x} @ {name}.T", f"{name}.T @ {x}"):
-                    yield self.becomes(3, form, "missing_factor", f"{name}.T")
-
-    def _terms(self) -> Iterator[Candidate]:
-        x, shape = self.text, self.value.shape
-        if self.value.sort != "real":
-            return
-
-        def plus(cost: float, term: str) -> Candidate:
-            return self.becomes(cost, f"{x} + {AMOUNT} * {grouped(term)}", "missing_term", term)
-
-        for oddity, name in self.variables(broadcast=True):
-            if self.statement.variables[name][0].shape or not shape:
-                yield plus(2 + oddity, name)
-        yield self.becomes(3, f"{x} - 1", "missing_term", "-1")
-        names = [*self.variables()]
-        for oddity, name in names if self.statement.numpy and shape else ():
-            yield plus(3.2 + oddity, f"{self.statement.numpy}.sign({name})")
-        # What normalization and softmax send back by way of their sums.
-        for axis, (a, first) in product((0, -1)[: len(shape)], names):
-            over = "axis=0" if axis == 0 else "axis=-1, keepdims=True"
-            yield plus(3.3 + a, f"{first}.sum({over})")
-            for b, second in names if first in self.source.of(self.statement.node) else ():
-                yield plus(3.8 + a + b, f"{second} * ({first} * {second}).sum({over})")
-                if first in x and first != second:
-                    jacobian = f"{second} * ({first} - ({first} * {second}).sum({over}))"
-                    yield self.becomes(3.6 + b, jacobian, "missing_derivative", "softmax")
-        for (a, first), (b, second) in combinations(self.variables(broadcast=True), 2):
-            if min(a, b) < 0 or len(names) < 10:
-                yield plus(4.2 + a + b, f"{first} * {second}")
-        for term in matrix_products(self.statement, shape):
-            yield plus(3.9, term)
-
-
-def matrix_products(statement: Statement, shape: tuple[int, ...]) -> Iterator[str]:
-    """The products of two variables, one of them transposed, that have this shape."""
-    arrays = {name: v.shape for name, (v, *_) in statement.variables.items() if v.shape}
-    for (a, left), (b, right) in product(arrays.items(), repeat=2):
-        if len(left) == 2 and left[0] == right[0] and (left[1], *right[1:]) == shape:
-            yield f"{a}.T @ {b}"
-        if len(right) == 2 and left[-1] == right[1] and (*left[:-1], right[0]) == shape:
-            yield f"{a} @ {b}.T"
