@@ -61,7 +61,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:
-        self.lr_tensor.data = _checked("lr", lr(self._epoch) if callable(lr) else lr)
+        self.lr_tensor.hold(np.array(_checked("lr", lr(self._epoch) if callable(lr) else lr)))
         self.schedule = lr if callable(lr) else None
         self._epoch_without_rate = None
 

@@ -115,7 +115,7 @@ def test_a_weight_that_was_scaled_as_a_tensor_is_refused():
 
 
 def test_a_model_can_be_used_while_it_is_traced(monkeypatch):
-    model, note, seen = tg.MLP([4, 3], seed=0), trace.Tracing.note, []
+    model, note, seen = tg.MLP([4, 13, 3], seed=0), trace.Tracing.note, []  # in no cache
 
     def noting_and_predicting(*args):
         thread = threading.Thread(target=lambda: seen.append(model.predict(X[:1])))

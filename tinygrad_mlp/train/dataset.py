@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -47,13 +48,12 @@ class Rows:
         )
 
     def inputs(self, rows: Array | slice) -> tuple[Array, ...]:
-        pairs = zip(self.x, self.input_dtypes, strict=True)
-        return tuple(dense_rows(table, rows, dtype) for table, dtype in pairs)
+        return (*map(dense_rows, self.x, repeat(rows), self.input_dtypes),)
 
     def targets(self, rows: Array | slice) -> list[Any]:
         """These rows of y, and of the weights if there are any: what a loss takes."""
-        taken = [dense_rows(t, rows, t.dtype.newbyteorder("=")) for t in self.tables[len(self.x) :]]
-        return [lone_or_tuple(taken[: len(self.y)]), *taken[len(self.y) :]]
+        y = lone_or_tuple([dense_rows(y, rows, y.dtype.newbyteorder("=")) for y in self.y])
+        return [y] if self.weights is None else [y, self.weights[rows]]
 
     def batch(self, rows: Array | slice) -> tuple[Any, ...]:
         """The arguments of a Step. Their leaves are in the order of `tables`."""

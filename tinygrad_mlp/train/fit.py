@@ -141,7 +141,7 @@ def _run(
 ) -> None:
     history = loop.history
     is_watched = bool(len(history.curves) > 1 or stopping or callback)
-    likely = 3 * stopping.patience if stopping else epochs
+    likely = 10 * stopping.patience if stopping else epochs
     # The loss of a full batch is that of the weights before the epoch's one step. A run of one
     # epoch keeps its step all the same, or a series of such runs would never move.
     is_full_batch = loop.batch_size == len(loop.rows.chosen)
@@ -154,7 +154,6 @@ def _run(
         if callback:
             answer = callback(history)
             is_over = is_over or (isinstance(answer, bool | np.bool_) and bool(answer))
-            loop.step.find_tensors()  # it may have set weights, or added some
             loop.take_checkpoint()
         if is_over:
             history.stopped_early = len(history.loss) < epochs

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.train.checkpoint import Checkpoint
+from tinygrad_mlp.train.checkpoint import Checkpoint, TrainingState
 from tinygrad_mlp.train.choice import Choice
 from tinygrad_mlp.train.dataset import Rows, shuffled
 from tinygrad_mlp.train.history import History
@@ -43,19 +43,26 @@ class Loop:
         self._optimizer = self.step.optimizer
         count = len(self.rows.chosen)
         self._sizes = np.diff([*range(0, count, self.batch_size), count])
+        self._shares = self._sizes / count
         self._burst = 1  # steps
+        self._order, self._ordered_epochs = self.rows.chosen[None], range(0)
         self._choice = Choice(self.step, self.rows, self.batch_size, self.backend)
         self._runner = Runner(self.step, self.rows, self.batch_size, None)
-        self.take_checkpoint()
+        self._find_state()
         self._non_finite = self.checkpoint.count_non_finite()  # a user's mask may hold infinities
 
     def take_checkpoint(self) -> None:
-        self.checkpoint = self._new_checkpoint()
+        """After a callback, which may have set weights, or added some."""
+        if self._choice.compiled:  # its guard notices new ones
+            self.checkpoint = self._state.checkpoint()
+        else:
+            self.step.find_tensors()
+            self._find_state()
 
-    def _new_checkpoint(self) -> Checkpoint:
-        compiled = self._choice.compiled
-        tensors = [*self.step.tensors, *(compiled.guard.tensors if compiled else ())]
-        return Checkpoint(list(dict.fromkeys(tensors)), self._optimizer)
+    def _find_state(self) -> None:
+        guarded = self._choice.compiled.guard.tensors if self._choice.compiled else ()
+        self._state = TrainingState([*self.step.tensors, *guarded], self._optimizer)
+        self.checkpoint = self._state.checkpoint()
 
     def epochs(self, total: int, likely: int, one_at_a_time: bool) -> Iterator[Checkpoint]:
         """Train. Whenever some epochs have been added to the history, yield the state before them.
@@ -71,11 +78,11 @@ class Loop:
                 runner = self._runner = Runner(
                     self.step, self.rows, self.batch_size, choice.compiled
                 )
-                self.take_checkpoint()
+                self._find_state()
                 self._non_finite = self.checkpoint.count_non_finite()
             count = 1
-            sees_epoch = not choice.compiled or choice.compiled.guard.reads("_epoch")
-            if not (sees_epoch or self._optimizer.schedule or one_at_a_time):
+            is_watched = one_at_a_time or self._optimizer.schedule
+            if not is_watched and choice.compiled and not choice.compiled.guard.reads("_epoch"):
                 most = min(self._burst // per_epoch, _BURST_ROWS // len(self.rows.chosen))
                 count = min(max(most, 1), remaining)
             before = self.checkpoint
@@ -88,24 +95,23 @@ class Loop:
         self._runner.close()
 
     def _train(self, runner: Runner, epochs: int) -> None:
-        chosen, first_epoch = self.rows.chosen, self._optimizer.epoch
-        if self.shuffle_seed is None or len(self._sizes) == 1:
-            order = np.broadcast_to(chosen, (epochs, len(chosen)))
-        else:
-            order = shuffled(chosen, self.shuffle_seed, first_epoch, epochs)
+        first_epoch = self._optimizer.epoch
+        if not self._ordered_epochs.start <= first_epoch <= self._ordered_epochs.stop - epochs:
+            self._shuffle(first_epoch, epochs)
+        skipped = (first_epoch - self._ordered_epochs.start) * len(self._sizes)
         losses = np.empty(epochs * len(self._sizes))
         done = 0
         while done < len(losses):
             count = min(self._burst, len(losses) - done)
             try:
-                taken = self._timed(runner, order, done, count)
+                taken = self._timed(runner, skipped + done, count)
                 losses[done : done + len(taken)] = taken
                 done += len(taken)
                 if not math.isfinite(taken[-1]):
                     raise self._diverged("the loss", losses[: done - 1])
                 if done == len(losses):
                     self._optimizer.epoch = first_epoch + epochs
-                reached = self._new_checkpoint()
+                reached = self._state.checkpoint()
                 if reached.count_non_finite() > self._non_finite:
                     raise self._diverged("a weight or the optimizer's state", losses[: done - 1])
             except BaseException:
@@ -116,14 +122,24 @@ class Loop:
                 self.progress.update(self.history, done / len(self._sizes))
         self._record(losses)
 
+    def _shuffle(self, first_epoch: int, epochs: int) -> None:
+        """Order the rows of these epochs, and of as many again as the run has had, if they fit."""
+        chosen = self.rows.chosen
+        epochs = max(epochs, min(len(self.history.loss), _BURST_ROWS // len(chosen)))
+        if self.shuffle_seed is None or len(self._sizes) == 1:
+            self._order = np.broadcast_to(chosen, (epochs, len(chosen)))
+        else:
+            self._order = shuffled(chosen, self.shuffle_seed, first_epoch, epochs)
+        self._ordered_epochs = range(first_epoch, first_epoch + epochs)
+
     def _record(self, losses: Array) -> None:
         """Add the mean of each whole epoch among these steps' losses to the history."""
         whole = losses[: len(losses) - len(losses) % len(self._sizes)].reshape(-1, len(self._sizes))
-        self.history.loss.extend((whole * (self._sizes / self._sizes.sum())).sum(axis=1).tolist())
+        self.history.loss.extend((whole * self._shares).sum(axis=1).tolist())
 
-    def _timed(self, runner: Runner, order: Array, first: int, count: int) -> Array:
+    def _timed(self, runner: Runner, first: int, count: int) -> Array:
         start = time.perf_counter()
-        losses = runner.run(order, first, count)
+        losses = runner.run(self._order, first, count)
         fitting = int(count * _BURST_SECONDS / (time.perf_counter() - start + 1e-9))
         self._burst = max(1, min(8 * self._burst, fitting))
         return losses

@@ -20,7 +20,7 @@ class Metric:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.total: Any = 0.0  # both become arrays, with a sum for each column of the terms
-        self.weight: Any = 0.0
+        self.weight: Any = np.float64(0)
 
     def terms(self, outputs: Array, targets: Array) -> Array:
         raise NotImplementedError
@@ -35,7 +35,7 @@ class Metric:
         self.weight += len(terms) if weights is None else weights.sum(axis=0)
 
     def result(self) -> float:
-        return float(self.total.mean() / np.mean(self.weight))
+        return float(self.total.sum() / self.weight.sum() * (self.weight.size / self.total.size))
 
 
 class BinaryAccuracy(Metric):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import wrap
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.mode import no_grad, predicting
+from tinygrad_mlp.engine.mode import predicting, recording
 from tinygrad_mlp.engine.trees import Tree, map_leaves
 from tinygrad_mlp.nn.data import row_size
 from tinygrad_mlp.nn.losses import LOSSES
@@ -56,7 +56,9 @@ class Scorer:
 
     def scores(self, expected: int) -> dict[str, float]:
         """The next point of each curve but the training loss, of about `expected` in all."""
-        return self._scores(self.metrics, True, partial(self._evaluated, expected=expected))
+        if len(self.names) == 1:
+            return {}
+        return self._scores(self.metrics, True, partial(self._evaluated, expected))
 
     def check(self) -> None:
         """Refuse data that cannot be scored before any training, with zeros for the outputs."""
@@ -69,14 +71,20 @@ class Scorer:
         ours = {name: metric for name, metric in self.metrics.items() if not callable(metric)}
         self._scores(ours, self.task.function in LOSSES, with_zeros)
 
+    @np.errstate(all="ignore")
     def _scores(
         self, metrics: dict[str, Any], with_loss: bool, evaluate: Evaluate
     ) -> dict[str, float]:
-        scores = self._score(self.training, metrics, False, evaluate) if metrics else {}
-        if self.validation:
-            validated = self._score(self.validation, metrics, with_loss, evaluate)
-            scores |= {f"val_{name}": score for name, score in validated.items()}
-        return scores
+        tokens = recording.set(False), predicting.set(True)
+        try:
+            scores = self._score(self.training, metrics, False, evaluate) if metrics else {}
+            if self.validation:
+                validated = self._score(self.validation, metrics, with_loss, evaluate)
+                scores |= {f"val_{name}": score for name, score in validated.items()}
+            return scores
+        finally:
+            recording.reset(tokens[0])
+            predicting.reset(tokens[1])
 
     def _score(
         self,
@@ -87,36 +95,38 @@ class Scorer:
     ) -> dict[str, float]:
         tallies = {name: new_metric(metric, self.task) for name, metric in metrics.items()}
         loss = 0.0
-        with no_grad(), np.errstate(all="ignore"):
-            for chunk in _chunks(rows.chosen, self.task.output_size):
-                targets, *weights = given = [*rows.targets(chunk)]
-                outputs, chunk_loss = evaluate(rows, chunk, given if with_loss else [])
-                if with_loss:
-                    share = 1 if self.weighting.is_summed else len(chunk) / len(rows.chosen)
-                    loss += share * chunk_loss.item()
-                counts = self.weighting.counts(targets, *weights) if weights and tallies else None
-                for tally in tallies.values():
-                    tally.add(outputs, targets, counts)
-            results = {name: tally.result() for name, tally in tallies.items()}
-        return {"loss": loss, **results} if with_loss else results
+        for chunk in _chunks(rows.chosen, self.task.output_size):
+            targets, *weights = given = rows.targets(chunk)
+            outputs, chunk_loss = evaluate(rows, chunk, given if with_loss else [])
+            if with_loss:
+                share = 1 if self.weighting.is_summed else len(chunk) / len(rows.chosen)
+                loss += share * chunk_loss.item()
+            counts = self.weighting.counts(targets, *weights) if weights and tallies else None
+            for tally in tallies.values():
+                tally.add(outputs, targets, counts)
+        results = {"loss": loss} if with_loss else {}
+        for name, tally in tallies.items():
+            results[name] = tally.result()
+        return results
 
     def _evaluated(
-        self, rows: Rows, chunk: Array, given: list[Array], expected: int
+        self, expected: int, rows: Rows, chunk: Array, given: list[Array]
     ) -> tuple[Tree, Any]:
-        pieces = _chunks(chunk, sum(map(row_size, rows.x)))
-        token = predicting.set(True)
-        try:
-            if len(pieces) == 1:
-                return self._jitted.call((rows.inputs(chunk), *given), {}, expected)  # type: ignore[no-any-return]
-            parts = [self._jitted.call((rows.inputs(x),), {}, expected)[0] for x in pieces]
-        finally:
-            predicting.reset(token)
-        outputs = concatenated(parts)
+        pieces, call = _chunks(chunk, self._input_size), self._jitted.call
+        if len(pieces) == 1:
+            return call((rows.inputs(chunk), *given), {}, expected)  # type: ignore[no-any-return]
+        outputs = concatenated([call((rows.inputs(x),), {}, expected)[0] for x in pieces])
         return outputs, self.loss(map_leaves(wrap, outputs), *given) if given else None
+
+    @cached_property
+    def _input_size(self) -> int:
+        return sum(map(row_size, self.training.x))
 
 
 def _chunks(chosen: Array, width: int) -> list[Array]:
-    size = max(1, _CHUNK_ELEMENTS // max(width, 1))
+    size = _CHUNK_ELEMENTS // (width or 1) or 1
+    if len(chosen) <= size:
+        return [chosen]
     return [chosen[start : start + size] for start in range(0, len(chosen), size)]
 
 
