@@ -161,7 +161,7 @@ def everything_built_in(loss, optimizer, activation):
         tg.Dense(5, 9, activation, seed=0), tg.LayerNorm(9), tg.Dropout(0.2), tg.Dense(9, 3, seed=1)
     )
     step = Step(model, loss, optimizer(model.parameters()))
-    guard, (trace,) = stage(step, [(np.ones((11, 5)), np.full((11, 3), 1 / 3))])
+    guard, (trace,) = stage(step, [((np.ones((11, 5)),), np.full((11, 3), 1 / 3))])
     return trace.program, len(guard.tensors)
 
 
@@ -192,7 +192,7 @@ def test_the_batch_loop_refuses_what_could_overrun_its_buffers():
     model = tg.MLP([3, 2], seed=0)
     step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1))
     x, y = np.ones((8, 3)), np.zeros(8, np.int64)
-    guard, (trace,) = stage(step, [(x[:4], y[:4])])
+    guard, (trace,) = stage(step, [((x[:4],), y[:4])])
     executable = Executable([trace.program], len(guard.tensors), "native", in_bursts=True)
     order = np.arange(8).reshape(1, 8)
 

@@ -33,6 +33,7 @@ class NativeCode:
         cores: int,
     ) -> None:
         self.memory, self._calls = memory, calls
+        self.is_whole = not pauses  # whether NumPy has no part in it
         homes = {name: each for each in libraries for name in each.names}
         runtime = homes[RUNTIME.name]
         self._table = table = Linked(
