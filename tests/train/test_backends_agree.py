@@ -129,8 +129,9 @@ def test_every_built_in_part_agrees_and_is_wholly_native(activation, loss, y, op
 
     model = build()
     step = Step(model, loss, optimizer(model.parameters()))
-    compiled = Compiled(stage(step, [(x[:10], y[:10]), (x[:7], y[:7])]), "native", in_bursts=True)
-    assert compiled.executable.code.native.loop is not None  # there is none if NumPy has a part
+    compiled = Compiled(stage(step, [((x[:n],), y[:n]) for n in (10, 7)]), "native", in_bursts=True)
+    assert compiled.executable.code.native.is_whole
+    assert compiled.executable.code.native.loop is not None
 
 
 def test_a_network_with_large_products_agrees():
