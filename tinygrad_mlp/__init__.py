@@ -31,7 +31,15 @@ from tinygrad_mlp.train.loop import DivergenceError
 from tinygrad_mlp.train.minimize import minimize
 
 if TYPE_CHECKING:
-    from tinygrad_mlp.check import Finding, Report, gradcheck, verify, verify_layer, verify_update
+    from tinygrad_mlp.check import (
+        Finding,
+        Report,
+        gradcheck,
+        verify,
+        verify_engine,
+        verify_layer,
+        verify_update,
+    )
     from tinygrad_mlp.export import export_onnx
     from tinygrad_mlp.learn.anomaly import detect_anomaly
     from tinygrad_mlp.learn.derive import derive
@@ -53,7 +61,7 @@ __all__ = [
     "fit", "minimize", "compile_step", "History", "jit", "assume_pure",
     "save", "load", "load_metadata", "export_onnx", "datasets",
     # Checking and learning
-    "gradcheck", "verify", "verify_layer", "verify_update", "Report", "Finding",
+    "gradcheck", "verify", "verify_layer", "verify_engine", "verify_update", "Report", "Finding",
     "explain", "derive", "detect_anomaly",
     # Errors
     "NotRecordableError", "TraceError", "DivergenceError", "NativeUnavailableError",
@@ -61,7 +69,15 @@ __all__ = [
 
 # Loaded on first use, so that a program that only trains starts sooner.
 _LAZY = {
-    "check": ("gradcheck", "verify", "verify_layer", "verify_update", "Report", "Finding"),
+    "check": (
+        "gradcheck",
+        "verify",
+        "verify_layer",
+        "verify_engine",
+        "verify_update",
+        "Report",
+        "Finding",
+    ),
     "learn": ("explain", "derive", "detect_anomaly"),
     "storage": ("save", "load", "load_metadata"),
     "export": ("export_onnx",),
