@@ -196,3 +196,11 @@ def test_poisson_refuses_negative_counts_and_a_change_of_loss():
         MLPRegressor(loss="poisson").fit(X, X[:, 0])
     with pytest.raises(ValueError, match='to or from "poisson"'):
         MLPRegressor().partial_fit(X, CLASSES).set_params(loss="poisson").partial_fit(X, CLASSES)
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+@pytest.mark.parametrize("task", ["binary", "labels", "number", "count"])
+def test_every_loss_is_compiled_by_default(task, solver):
+    estimator, y, loss = TASKS[task]
+    fitted = estimator(solver=solver, alpha=0.1, tol=0, random_state=0, **loss).fit(X, y)
+    assert (fitted.history_.backend, fitted.history_.reason) == ("native", None)

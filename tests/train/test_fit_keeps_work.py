@@ -121,3 +121,13 @@ def test_a_schedule_may_end_with_your_own_loop(backend):
     with pytest.raises(IndexError):
         step([[1.0]], [0.0])
     assert model.weight.item() == 0.375
+
+
+def test_ctrl_c_hands_over_the_history():
+    def interrupt(history):
+        if len(history.loss) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as interrupted:
+        tg.fit(tg.MLP([2, 2]), *tg.datasets.xor(), callback=interrupt)
+    assert len(interrupted.value.history.loss) == 3

@@ -102,3 +102,17 @@ def test_ctrl_c_keeps_the_best_point():
 def test_refusals(loss, start, message):
     with pytest.raises(ValueError, match=message):
         tg.minimize(loss, start)
+
+
+def test_a_long_search_is_compiled_unless_its_loss_has_effects():
+    x, seen = np.tile(X, (20, 1)), []
+
+    def loss(model):
+        return tg.mse(model(x), np.sin(x[:, 0]))
+
+    compiled = tg.minimize(loss, tg.MLP([3, 16, 1], seed=0), ftol=0, gtol=0)
+    assert compiled.history.backend == "native"
+    assert compiled.fun == pytest.approx(loss(compiled.x).item())
+    eager = tg.minimize(lambda m: seen.append(1) or loss(m), tg.MLP([3, 16, 1], seed=0))
+    assert (eager.history.backend, len(seen)) == ("eager", eager.nfev)
+    assert_allclose(compiled.history.loss[:50], eager.history.loss[:50], rtol=1e-2)

@@ -8,14 +8,17 @@ from sklearn.metrics import r2_score
 
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
+from tinygrad_mlp.guard import assume_pure
 from tinygrad_mlp.nn.losses import mse, sigmoid_cross_entropy
 from tinygrad_mlp.train.step import Loss
 
 
+@assume_pure
 def half_squared_error(outputs: Value, targets: Value, reduction: str = "mean") -> Value:
     return 0.5 * mse(outputs, targets, reduction)
 
 
+@assume_pure
 def half_poisson_deviance(log_rates: Value, counts: Value, reduction: str = "mean") -> Value:
     counts = counts.astype(log_rates.dtype)
     log_counts = np.log(np.where(counts > 0, counts, 1))
@@ -23,6 +26,7 @@ def half_poisson_deviance(log_rates: Value, counts: Value, reduction: str = "mea
     return losses if reduction == "none" else losses.mean()
 
 
+@assume_pure
 def multilabel_log_loss(logits: Value, labels: Value, reduction: str = "mean") -> Value:
     """Summed over a row's labels, where `sigmoid_cross_entropy` would take their mean."""
     return logits.shape[1] * sigmoid_cross_entropy(logits, labels, reduction)

@@ -24,6 +24,8 @@ from tinygrad_mlp.train.task import Task
 from tinygrad_mlp.train.weights import WeightedLoss, Weighting
 
 Callback = Callable[[History], Any]
+# `Jitted` prices a call as generated NumPy code, but scoring that it does not compile runs eagerly.
+_EAGER_SLOWDOWN = 10
 
 
 def fit(
@@ -147,7 +149,7 @@ def _run(
     is_full_batch = loop.batch_size == len(loop.rows.chosen)
     lags = stopping and stopping.curve == "loss" and is_full_batch and epochs > 1
     for before in loop.epochs(epochs, likely, one_at_a_time=is_watched):
-        expected = likely if history.backend == "native" else 0
+        expected = _EAGER_SLOWDOWN * likely if history.backend == "native" else 0
         for name, score in scorer.scores(expected).items():
             history[name].append(score)
         is_over = stopping and stopping.should_stop(history, before if lags else loop.checkpoint)

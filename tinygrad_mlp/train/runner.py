@@ -1,7 +1,7 @@
 """Take many steps in a row, on whichever back end."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Runner:
         self._per_epoch = -(-len(rows.chosen) // batch_size)
         self._short = len(rows.chosen) % batch_size  # the rows of an epoch's last batch, or 0
         self.compiled = compiled
+        self._bound: tuple[Array, Callable[[int, Array], int]] | None = None  # to that order
 
     def run(self, order: Array, first: int, count: int) -> Array:
         """The losses of up to `count` steps. If one is not finite, it is the last.
@@ -49,7 +50,9 @@ class Runner:
         rows = order[epoch, batch * size : (batch + count) * size]
         # Native code expects each epoch to end in the short batch, even if it stops before that.
         in_turn = np.arange(len(rows) // size * size + self._short, dtype=np.int64) % len(rows)
-        return self._run(leaves(self._rows.batch(rows)), in_turn[None], 0, count)
+        losses = self._run(leaves(self._rows.batch(rows)), in_turn[None], 0, count)
+        self._bound = None  # it would keep this block alive beside the next
+        return losses
 
     def _run(self, tables: Sequence[Array], order: Array, first: int, count: int) -> Array:
         compiled = self.compiled
@@ -61,7 +64,9 @@ class Runner:
             if native is None or native.loop is None:
                 return self._run_in_python(tables, order, first, count)
             losses = np.zeros(count, compiled.routines[0].outputs[0].dtype)
-            done = native.loop(compiled.executable.arena, tables, order, first, losses)
+            if self._bound is None or self._bound[0] is not order:
+                self._bound = order, native.loop.bound(compiled.executable.arena, tables, order)
+            done = self._bound[1](first, losses)
             if done < count and math.isfinite(losses[done]):
                 rows = self._rows_of_batch(order, first + done)
                 self.step.raise_failed_check(self._rows.as_batch([table[rows] for table in tables]))
