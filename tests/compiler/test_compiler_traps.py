@@ -45,12 +45,15 @@ def test_compiled_equals_eager_on_other_values(fn, backend):
 
 
 @both_backends
-def test_state_is_updated_all_at_once(backend):
+@pytest.mark.parametrize(
+    "x", [X, np.tile(X, (9, 9)).astype(np.float16), X.astype(">f8"), X[:0, :0]]
+)
+def test_state_is_updated_all_at_once(x, backend):
     def shuffle(a, b, c):
-        return [b, a.T + c, c * 2 + a]
+        return [b, (a.T + c).astype(a.dtype), (c * 2 + a).astype(a.dtype)]
 
-    executable = Executable([trace(shuffle, [X] * 3)], 3, backend)
-    state = [X, X**2, X + 1]
+    executable = Executable([trace(shuffle, [x] * 3)], 3, backend)
+    state = [x, x**2, x + 1]
     for place, value in zip(executable.state, state, strict=True):
         place[...] = value
     for _ in range(3):

@@ -58,7 +58,8 @@ class Arrangement:
                 current[old] = self._add_view(step)
                 continue
             order = "F" if old in by_columns and old.ndim == 2 and min(old.shape) > 1 else "C"
-            current[old] = self._add(self._aligned(step, order) if in_vectors(old) else step, order)
+            is_aligned = old.ndim < 2 or not in_vectors(old)
+            current[old] = self._add(step if is_aligned else self._aligned(step, order), order)
         outputs = [
             var if var in program.inputs[k : k + 1] else self._owned(current.get(var, var))
             for k, var in enumerate(program.outputs)

@@ -87,11 +87,19 @@ class Kernels:
                 return [[self._copy(*part) for part in parts]]
             case "scatter_add":
                 return [[*self._added_slices(args, step.settings["keys"], out)]]
-        axis = out.shape.index(max(out.shape)) if out.shape else None  # it is a copy
-        if axis is None or count == 1:
-            return [[self._copy(args[0], out)]]
-        runs_of_copy = _runs(out.shape[axis], count)
-        return [[self._copy(args[0].part(axis, run), out.part(axis, run))] for run in runs_of_copy]
+        return [[call] for call in self._copies(args[0], out, count)] or [[]]
+
+    def _copies(self, source: Place, out: Place, pieces: int) -> Iterator[Call]:
+        """A copy that is in no loop either crosses the grain, or puts new state in its place."""
+        if source.strides == out.strides or 0 in out.shape:  # as bits, since it may be of any dtype
+            size = math.prod(out.shape) * out.dtype.itemsize
+            unit = math.gcd(size, 4)
+            source, out = (
+                Place(p.address, (size // unit,), (1,), np.dtype(f"u{unit}")) for p in (source, out)
+            )
+        axis = out.shape.index(max(out.shape))
+        for run in _runs(out.shape[axis], pieces) if out.shape[axis] else ():
+            yield self._copy(source.part(axis, run), out.part(axis, run))
 
     def _products(self, a: Place, b: Place, out: Place, pieces: int) -> Iterator[Call]:
         if out.strides[-1] > 1:  # the transpose of a product is the reversed product of transposes

@@ -27,21 +27,15 @@ class Lowering(Canonicalizer):
         """Called with each step once it is canonical."""
         if step.kind == "assertion":
             return super().keep(step.with_args([self.cast(step.args[0], np.dtype(bool))]))
-        if step.kind == "sum" and products.is_sum_of_products(step):
-            lowered = self._followed(products.summed_over_stack, step.args[0].args)
-            return self.reshaped(lowered, step.shape)
-        if (
-            step.kind == "subtract"
-            and fits_in_vectors(step)
-            and (args := indexing.sparse_update(step))
-        ):
-            return self._followed(indexing.descended, args)
-        if (
-            (choose := _RECIPES.get(step.kind))
-            and fits_in_vectors(step)
-            and (recipe := choose(step))
-        ):
-            return self._followed(partial(recipe, **step.settings), step.args)
+        if (step.kind in _RECIPES or step.kind in ("sum", "subtract")) and fits_in_vectors(step):
+            # These two take in the steps before them as well.
+            if step.kind == "sum" and products.is_sum_of_products(step):
+                total = self._followed(products.summed_over_stack, step.args[0].args)
+                return self.reshaped(total, step.shape)
+            if step.kind == "subtract" and (args := indexing.sparse_update(step)):
+                return self._followed(indexing.descended, args)
+            if step.kind in _RECIPES and (recipe := _RECIPES[step.kind](step)):
+                return self._followed(partial(recipe, **step.settings), step.args)
         return super().keep(step)
 
     def _followed(self, recipe: Recipe, args: tuple[Var, ...]) -> Var:
@@ -88,6 +82,7 @@ def _for_cumsum(step: Var) -> Recipe | None:
     return lambda x, axis: np.cumsum(x.astype(step.dtype), axis)
 
 
+# For each kind of step, what chooses its recipe, if it needs one.
 _RECIPES: dict[str, Callable[[Var], Recipe | None]] = {
     "any": lambda step: partial(arithmetic.truth, np.max),
     "count_nonzero": lambda step: arithmetic.count_nonzero,
