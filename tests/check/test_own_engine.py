@@ -1,5 +1,6 @@
 """verify_engine on two engines written for these tests, as they are and with slips planted."""
 
+import random
 import runpy
 import sys
 
@@ -11,7 +12,7 @@ from tinygrad_mlp.check.own_engine import verify
 from tinygrad_mlp.check.repair import Repair
 
 SCALAR = """
-import math
+import math, random
 
 class Value:
     def __init__(self, data, parents=()):
@@ -127,6 +128,11 @@ PARENTS_FIRST = """order.insert(0, value)
                     visit(parent)"""
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    random.seed(0)
+
+
 @pytest.fixture
 def load(tmp_path):
     def load(source, *changes):
@@ -159,6 +165,7 @@ SLIPS = [
     (SCALAR, "other.grad += out", "other.grad = out", "not_accumulated", "a + a"),
     (SCALAR, "+= n *", "= n *", "not_accumulated", "h = a ** 3; k = a ** 3; h + k"),
     (SCALAR, "reversed(order)", "order", "wrong_order", "a + b + c"),
+    (SCALAR, "reversed(order)", "random.sample(order, len(order))", "wrong_order", None),
     (SCALAR, "seen.add(value)", "pass", "wrong_order", None),
     (SCALAR, CHILDREN_FIRST, PARENTS_FIRST, "wrong_order", None),
     (ARRAY, "other.data.T", "other.data", "wrong_rule", "a @ b"),
@@ -168,6 +175,7 @@ SLIPS = [
     (ARRAY, "grads.get(source, 0) + share", "share", "not_accumulated", "a + a"),
     (ARRAY, "TAPE.pop()", "TAPE.pop(0)", "wrong_order", None),
     (ARRAY, "grad.sum(axis=0)", "grad.mean(axis=0)", "broadcasting", "a + b"),
+    (ARRAY, "grad = grad.sum(axis=0)", "pass", "broadcasting", "a + b"),  # never ends
     (ARRAY, "if n == 1", "if n == 0", "broadcasting", "a + b"),
 ]
 

@@ -4,9 +4,10 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
-from types import CodeType
+from itertools import count
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from tinygrad_mlp.ops.softmax import log_softmax, softmax
 
 _OUR_FUNCTIONS = vars(np) | {"relu": relu, "leaky_relu": leaky_relu, "sigmoid": sigmoid}
 _OUR_FUNCTIONS |= {"softplus": softplus, "softmax": softmax, "log_softmax": log_softmax}
+_MOST_LINES = 100_000
 _STARTS = ("sum", "array of ones", "instance of ones", "implicit ones")
 _SWITCHES = ("requires_grad", "require_grad", "needs_grad", "autograd")
 _SIGNS_OF_ARRAYS = ("shape", "sum", "mean", "__matmul__", "matmul", "dot")
@@ -63,15 +65,25 @@ class Engine(NamedTuple):
             root.backward(ones if self.start == "array of ones" else self.leaf(ones))
         return root
 
-    def functions_called(self, text: str, inputs: dict[str, Array]) -> set[CodeType]:
-        """The user's functions that run in the forward pass."""
-        called, profiler = set[CodeType](), sys.getprofile()
-        sys.setprofile(lambda frame, *_: called.add(frame.f_code))
-        try:
-            self.forward(text, inputs)
-        finally:
-            sys.setprofile(profiler)
-        return {code for code in called if is_users_file(code.co_filename)}
+
+@contextmanager
+def watching() -> Iterator[set[CodeType]]:
+    """Collects the user's functions that run, and ends an endless loop with an error."""
+    called, lines, debugger = set[CodeType](), count(), sys.gettrace()
+
+    def trace(frame: FrameType, event: str, arg: Any) -> Any:
+        if not is_users_file(frame.f_code.co_filename):
+            return None
+        if next(lines) > _MOST_LINES:
+            raise TimeoutError(f"still running after {_MOST_LINES} lines: an endless loop?")
+        called.add(frame.f_code)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield called
+    finally:
+        sys.settrace(debugger)
 
 
 def readings(constructor: Callable[..., Any]) -> Iterator[Engine]:
@@ -101,11 +113,11 @@ def _is_for_arrays(scalar: Engine) -> bool:
 def _can_start(engine: Engine) -> bool:
     inputs = dict.fromkeys("ab", np.ones(MATRIX))
     if engine.start == "sum":  # whether its backward works is for the cases to tell
-        with suppress(Exception):
+        with suppress(Exception), watching():
             return numbers(engine.forward("a.sum()", inputs)[0]).size == 1
         return False
     for text in ("a + b", "a * b"):
-        with suppress(Exception):
+        with suppress(Exception), watching():
             engine.backward(out := engine.forward(text, inputs)[0])
             return numbers(out.grad).size > 1 or engine.start != "implicit ones"
     return False

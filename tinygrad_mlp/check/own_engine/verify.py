@@ -14,7 +14,7 @@ import numpy as np
 
 from tinygrad_mlp.check.common.backup import restoring
 from tinygrad_mlp.check.common.report import Finding, Report, Row, listing
-from tinygrad_mlp.check.own_engine.adapter import Engine, ours, readings
+from tinygrad_mlp.check.own_engine.adapter import Engine, ours, readings, watching
 from tinygrad_mlp.check.own_engine.cases import BASICS, Case, Shape, cases
 from tinygrad_mlp.check.own_engine.trial import TOLERANCE, Question, Trial, attempt, distance
 from tinygrad_mlp.check.repair import Answer, Repair, find_repair
@@ -23,6 +23,7 @@ from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.sites import Site, is_library_file
 
 _MOST_FINDINGS = 3
+_RETRIES = 20
 _DEPTH = 4000  # beyond the recursion limit of Python, and of IPython
 
 # For each fault: its kind, and what to tell the learner.
@@ -90,10 +91,15 @@ def _best_reading(constructor: Callable[..., Any]) -> tuple[Engine, list[Trial]]
     for engine in readings(constructor):
         if engine.shape or not tried:
             with restoring(constructor):  # it may keep a tape
-                tried.append((engine, [attempt(engine, q) for q in _questions(engine.shape)]))
+                tried.append((engine, [_watched(engine, q) for q in _questions(engine.shape)]))
             if _verdicts(tried[-1][1]) & {"right", "wrong"} == {"right"}:
                 break
     return max(tried, key=lambda pair: sum(trial.verdict == "right" for trial in pair[1]))
+
+
+def _watched(engine: Engine, question: Question) -> Trial:
+    with watching():
+        return attempt(engine, question)
 
 
 def _verdicts(trials: Sequence[Trial]) -> set[str]:
@@ -109,7 +115,8 @@ def _causes(engine: Engine, trials: Sequence[Trial]) -> Iterator[Trial]:
         case = trial.question.case
         if case.fault != "broadcast" or trial is stretched[0]:  # ops share their way of summing
             alone = next(t.question for t in trials if t.question.case.text == case.op)
-            called = engine.functions_called(case.op, alone.inputs)
+            with watching() as called:
+                engine.forward(case.op, alone.inputs)
             if not any(functions <= called for functions in blamed):
                 blamed.append(called)
                 yield trial
@@ -121,6 +128,8 @@ def _fault(engine: Engine, trial: Trial, trials: Sequence[Trial]) -> str:
     case = trial.question.case
     if trial.value is not None:
         return "value"
+    if any(_watched(engine, trial.question).verdict == "right" for _ in range(_RETRIES)):
+        return "order"  # it depends on where the nodes happen to lie in a set
 
     def is_deep(trial: Trial) -> bool:
         """Whether the gradient has two steps to take, of which a final sum can be one."""
