@@ -90,6 +90,15 @@ def test_compile_step(backend):
     assert_same_weights(model, trained_by_hand(np.ones(50)))
 
 
+def test_a_compiled_step_inside_jit():
+    model = TwoOutputs()
+    step = tg.compile_step(model, mean_loss, tg.SGD(model.parameters(), 0.1))
+    outer = tg.jit(lambda numbers, ids, *y: step((numbers, ids), y))
+    for rows in [slice(0, 20), slice(20, 40), slice(40, 50)] * 3:
+        outer(NUMBERS[rows], IDS[rows], LABELS[rows], VALUES[rows])
+    assert_same_weights(model, trained_by_hand(np.ones(50)))
+
+
 def test_each_input_keeps_a_dtype_of_its_own():
     seen = set()
 
@@ -180,7 +189,9 @@ def test_a_tuple_of_rows_is_still_one_table(rows):
     [
         ({"x": (NUMBERS, IDS[:9])}, r"x\[0\] has 50 rows and x\[1\] has 9"),
         ({"y": (LABELS, VALUES[:9])}, r"y\[1\] has 9"),
-        ({"x": (NUMBERS, IDS, IDS)}, "tuple of 3, but the model takes 2"),
+        ({"x": (NUMBERS, IDS, IDS)}, "takes 2 inputs, but x holds 3"),
+        ({"x": [NUMBERS, IDS]}, "Pass a tuple"),
+        ({"y": (LABELS, LABELS), "loss": tg.mse}, "or your own loss"),
         ({"x": (NUMBERS, IDS * np.nan)}, r"x\[1\] has NaN at row 0"),
         ({"x": (FRAMES[0], FRAMES[1][::-1])}, "same labels in different orders"),
         ({"metrics": ["accuracy"]}, "pass a function"),
@@ -188,8 +199,8 @@ def test_a_tuple_of_rows_is_still_one_table(rows):
     ],
 )
 def test_refusals_change_nothing(options, message):
-    model, arguments = TwoOutputs(), {"x": (NUMBERS, IDS), "y": (LABELS, VALUES)} | options
+    model, arguments = TwoOutputs(), {"x": (NUMBERS, IDS), "y": (LABELS, VALUES), "loss": mean_loss}
     with pytest.raises(ValueError, match=message):
-        tg.fit(model, loss=mean_loss, **arguments)
+        tg.fit(model, **arguments | options)
     assert_same_weights(model, TwoOutputs())
     assert model.data_schema == tg.Module.data_schema

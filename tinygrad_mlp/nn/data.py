@@ -13,6 +13,7 @@ from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, as_float, unma
 from tinygrad_mlp.ops.logic import assertion
 
 Table: TypeAlias = Any  # an array, or a sparse matrix of SciPy's in CSR format
+TUPLE_RULE = " A tuple is several tables only for a forward that takes several, or your own loss."
 _BLOCK_ELEMENTS = 1 << 17
 
 
@@ -55,20 +56,19 @@ def as_numbers(data: Any, name: str) -> Array:
         if array.dtype.kind == "O":
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(_not_numbers(name, str(error))) from None
+        raise ValueError(_not_numbers(data, name, str(error))) from None
     if array.dtype.kind not in "biuf":
-        raise ValueError(_not_numbers(name, f"it holds values such as {array.ravel()[:1]}"))
+        raise ValueError(_not_numbers(data, name, f"it holds values such as {array.ravel()[:1]}"))
     if array.ndim == 0:
         raise ValueError(f"{name} must have one row per sample, but it is a single number.")
     return array
 
 
-def _not_numbers(name: str, detail: str) -> str:
+def _not_numbers(data: Any, name: str, detail: str) -> str:
     return (
         f"{name} must be a dense, rectangular table of numbers ({detail}). Fill in missing "
-        "values, and encode text, for instance with np.unique(column, return_inverse=True). A "
-        "tuple is several tables only for a forward with an argument for each, or your own loss."
-    )
+        "values, and encode text, for instance with np.unique(column, return_inverse=True)."
+    ) + TUPLE_RULE * isinstance(data, tuple)
 
 
 def all_finite(array: Value) -> bool:
@@ -97,12 +97,13 @@ def require_finite(table: Table, name: str, first_row: int = 0) -> None:
             )
 
 
-def require_same_rows(tables: dict[str, Table]) -> None:
+def require_same_rows(tables: dict[str, Table], hint: str = "") -> None:
     (first, count), *others = [(name, table.shape[0]) for name, table in tables.items()]
     for name, rows in others:
         if rows != count:
             raise ValueError(
                 f"{first} has {count} rows and {name} has {rows}. They must match, row for row."
+                + hint
             )
 
 

@@ -12,16 +12,16 @@ from tinygrad_mlp.nn.losses import LOSSES
 
 def inputs_in(x: Any, model: Any) -> tuple[Any, ...]:
     """The model's arguments: the items of a tuple if `forward` takes several, or else `x` alone."""
-    if not isinstance(x, tuple) or len(x) < 2:
-        return (x,)
+    parts = x if isinstance(x, tuple) else (x,)
     forward = getattr(model, "forward", model)
     is_method = isinstance(forward, MethodType)
     least, most = _arity_of_method(forward.__func__) if is_method else _arity(forward)
-    if least > 1 and not least <= len(x) <= most:
+    if least > 1 and not least <= len(parts) <= most:
         raise ValueError(
-            f"x is a tuple of {len(x)}, but the model takes {least} inputs. Pass a table for each."
+            f"The model takes {least} inputs, but x holds {len(parts)}. Pass a tuple with a table "
+            "for each."
         )
-    return x if least > 1 or (len(x) <= most and _are_tables(x)) else (x,)
+    return parts if least > 1 or (1 < len(parts) <= most and _are_tables(parts)) else (x,)
 
 
 def targets_in(y: Any, loss: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.compiler.trace import Tracer
 from tinygrad_mlp.engine.dispatch import Value
 from tinygrad_mlp.nn.data import (
     all_finite,
@@ -66,8 +67,9 @@ class TrainingStep:
             return np.float64(self._jitted.call(((x,), (y,)), {}))
         step = self._step
         inputs, targets = inputs_in(x, step.model), targets_in(y, step.loss)
-        if all(type(table) is np.ndarray for table in (*inputs, *targets)):
-            return np.float64(self._jitted.call((inputs, targets), {}))
+        if all(type(table) in (np.ndarray, Tracer) for table in (*inputs, *targets)):
+            loss = self._jitted.call((inputs, targets), {})
+            return loss.astype(np.float64)  # type: ignore[no-any-return]
         known = getattr(step.model, "data_schema", Schema())
         schema = known.with_names_of(inputs, targets)
         loss = self._jitted.call(_as_arrays(step, schema, inputs, targets), {})

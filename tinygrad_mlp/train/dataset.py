@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.nn.data import (
+    TUPLE_RULE,
     Table,
     as_numbers,
     as_table,
@@ -87,7 +88,8 @@ def load_rows(
             raise ValueError("sample_weight must have one number per row, and none negative.")
     if (count := next(iter(x.values())).shape[0]) == 0:
         raise ValueError(f"{prefix}x has no rows. Pass at least one.")
-    require_same_rows(tables)
+    has_tuple = any(isinstance(data, tuple) for data in (*inputs, *targets))
+    require_same_rows(tables, TUPLE_RULE if has_tuple else "")
     given = tuple(dtypes[name] or table.dtype.newbyteorder("=") for name, table in x.items())
     return Rows((*x.values(),), (*y.values(),), weights, np.arange(count, dtype=np.int64), given)
 
