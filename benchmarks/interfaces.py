@@ -1,24 +1,21 @@
-"""Time everything but steady training: prediction, transforms, starting up, and "auto".
+"""Time everything but steady training: prediction, transforms and starting up.
 
-python benchmarks/interfaces.py [prediction] [transforms] [startup] [auto]
+python benchmarks/interfaces.py [prediction] [transforms] [startup]
 """
 
-import os
 import runpy
-import secrets
 import subprocess
 import sys
 import tempfile
 import tracemalloc
 import warnings
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import harness
 import numpy as np
-from contenders import our_fit, our_parts
-from workloads import LARGE, SMALL, drawn
+from contenders import our_parts
+from workloads import SMALL
 
 
 def _predict(tool, work, rows):
@@ -158,36 +155,8 @@ def startup():
         harness.print_row(name, seconds, seconds / times["ours"])
 
 
-def _whole_run(work, steps, backend):
-    work = replace(work, batches=min(steps, 10))
-    return harness.seconds(our_fit(work, backend), steps // work.batches)
-
-
-def auto():
-    """Each run is the first in its process, so it pays for all its compiling and importing."""
-    lengths = [1, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 1_000_000]
-    seed = int(os.environ.get("SEED", secrets.randbelow(10**6)))
-    harness.print_header(f'Time of "auto" over that of the best, SEED={seed}', "steps", *lengths)
-    rng = np.random.default_rng(seed)
-    for work in [*SMALL, LARGE[0], *(drawn(rng) for _ in range(4))]:
-        ratios, backends = [], ["auto", "eager", "numpy", "native"]
-        for steps in lengths:
-            run = partial(harness.in_own_process, _whole_run, work, steps)
-            times = {backend: run(backend) for backend in backends}
-            best = min(times[backend] for backend in backends[1:])
-            if best < 2:
-                times = {name: min(taken, run(name), run(name)) for name, taken in times.items()}
-                best = min(times[backend] for backend in backends[1:])
-            ratios.append(times["auto"] / best)
-            # A back end that native code has left far behind only falls further behind.
-            backends = [b for b in backends if b == "auto" or times[b] < 2 * times["native"]]
-            if best > 2:
-                break
-        harness.print_row(work.name, *ratios, *[""] * (len(lengths) - len(ratios)))
-
-
 if __name__ == "__main__":
     harness.print_machine()
-    suites = {suite.__name__: suite for suite in (prediction, transforms, startup, auto)}
+    suites = {suite.__name__: suite for suite in (prediction, transforms, startup)}
     for suite in sys.argv[1:] or suites:
         suites[suite]()
