@@ -234,6 +234,18 @@ def test_the_report_has_both_gradients_and_the_line(load):
     assert f"+            {right}" in report.patch
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("reversed(order)", "order"), ("other.data * out.grad", "other.data")]
+)
+def test_the_fix_that_is_shown_mends_the_engine(load, right, wrong):
+    (finding,) = tg.verify_engine(load(SCALAR, (right, wrong))).findings
+    assert right in SCALAR.split("\n")[finding.line - 1]
+    value = load(SCALAR, (right, wrong), (finding.before, finding.after))
+    a = value(2.0)
+    (a**3 * value(5.0)).backward()
+    assert a.grad == 60
+
+
 def test_separate_slips_are_all_reported(load, kinds_only):
     report = tg.verify_engine(load(SCALAR, ("(n - 1)", "n"), ("+= (self.data", "= (self.data")))
     assert [finding.kind for finding in report.findings] == ["wrong_rule", "not_accumulated"]

@@ -114,7 +114,8 @@ def _can_start(engine: Engine) -> bool:
     inputs = dict.fromkeys("ab", np.ones(MATRIX))
     if engine.start == "sum":  # whether its backward works is for the cases to tell
         with suppress(Exception), watching():
-            return numbers(engine.forward("a.sum()", inputs)[0]).size == 1
+            total, _ = engine.forward("a.sum()", inputs)
+            return numbers(total).size == 1 and hasattr(total, "backward")
         return False
     for text in ("a + b", "a * b"):
         with suppress(Exception), watching():

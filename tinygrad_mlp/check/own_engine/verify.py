@@ -115,7 +115,7 @@ def _causes(engine: Engine, trials: Sequence[Trial]) -> Iterator[Trial]:
         case = trial.question.case
         if case.fault != "broadcast" or trial is stretched[0]:  # ops share their way of summing
             alone = next(t.question for t in trials if t.question.case.text == case.op)
-            with watching() as called:
+            with suppress(Exception), watching() as called:
                 engine.forward(case.op, alone.inputs)
             if not any(functions <= called for functions in blamed):
                 blamed.append(called)
@@ -175,7 +175,8 @@ def _repair(engine: Engine, case: Case, kind: str, trials: Sequence[Trial]) -> R
     right = [trial.question for trial in own_first if trial.verdict == "right"]
     own = [trial for trial in trials if trial.question.case.op == case.op]
     if kind == "wrong_order":
-        asked = [trial.question for trial in own if trial.question.case.fault in ("link", "order")]
+        judged = [trial.question for trial in own if trial.verdict in ("right", "wrong")]
+        asked = [question for question in judged if question.case.fault in ("link", "order")]
     else:
         wrong = [trial.question for trial in own if trial.verdict == "wrong"]
         asked = [q for q in wrong if q.case.fault in (case.fault, "rule", "chain")][:8]
@@ -183,9 +184,9 @@ def _repair(engine: Engine, case: Case, kind: str, trials: Sequence[Trial]) -> R
     def judge(questions: Sequence[Question], kept: Sequence[Question] = ()) -> list[Answer] | None:
         if any(attempt(engine, question).verdict != "right" for question in kept):
             return None
-        now = (attempt(engine, question) for question in questions)
+        now = [attempt(engine, question) for question in questions]
         if kind == "wrong_order":  # which of them fail can differ from run to run
-            return [Answer(float(all(trial.verdict == "right" for trial in now)), 1.0, 0)]
+            return [Answer(float(_verdicts(now) == {"right"}), 1.0, 0)]
         return [answer for trial in now for answer in _answers(trial)]
 
     fresh = [Question(question.case, question.seed + 2) for question in asked]
