@@ -29,7 +29,7 @@ TRAPS = {
         ((x > -9).astype(np.int8) * 99).sum((1,), keepdims=True)
     ],
     "nothing at all": lambda x: [x[:0] @ x, x[:0].sum(0), x[:, :0] @ x[:0]],
-    "a ufunc that we do not know": lambda x: [np.cbrt(x * 2) + 1],
+    "a ufunc that we do not know": lambda x: [np.spacing(x * 2) + 1],
 }
 
 

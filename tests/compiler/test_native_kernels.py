@@ -11,8 +11,7 @@ from native_targets import ARM, AVX512, RUNNABLE
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.executable import Executable, compile_function
 from tinygrad_mlp.compiler.native.assembly import Assembly
-from tinygrad_mlp.compiler.native.ir import module_of
-from tinygrad_mlp.compiler.native.library import RUNTIME
+from tinygrad_mlp.compiler.native.library import RUNTIME, module_of
 from tinygrad_mlp.compiler.native.target import parse
 from tinygrad_mlp.compiler.trace import trace
 from tinygrad_mlp.staging.stage import stage

@@ -214,6 +214,7 @@ def test_float_arithmetic_at_its_edges(dtype, target):
 
     def everything(x, y):
         powers = [x**n for n in (y, 2, 3, -1, -2, 1.5, 7)] + [abs(x) ** 0.5, 2**x]
+        powers += [np.hypot(x, y), np.heaviside(x, y), np.arctan2(x, y), np.arcsin(x), np.cbrt(x)]
         return [x // y, x % y, np.floor(x), np.ceil(x), np.rint(x), np.logaddexp(x, y), *powers]
 
     grid = np.meshgrid(*[np.concatenate([edges, -edges])] * 2)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from tinygrad_mlp.compiler.memory import MemoryMap, Plan
 from tinygrad_mlp.compiler.native import batches, kernels, team
-from tinygrad_mlp.compiler.native.ir import Call, Kernel
 from tinygrad_mlp.compiler.native.lowering import Lowering
 from tinygrad_mlp.compiler.native.planning import Planner
 from tinygrad_mlp.compiler.native.rounds import Round, deal
-from tinygrad_mlp.compiler.native.runtime import Table
+from tinygrad_mlp.compiler.native.runtime import Call, Kernel, Table
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.compiler.program import Program

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import MemoryMap, Place
-from tinygrad_mlp.compiler.native.ir import Call, Function
-from tinygrad_mlp.compiler.native.runtime import WORD, Linked
+from tinygrad_mlp.compiler.native.ir import Function
+from tinygrad_mlp.compiler.native.runtime import WORD, Call, Linked
 from tinygrad_mlp.compiler.native.team import Team
 from tinygrad_mlp.engine.dispatch import Array
 

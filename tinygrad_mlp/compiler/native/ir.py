@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from hashlib import sha256
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+
+from tinygrad_mlp.compiler.native.runtime import Kernel, on_to_next
 
 BOOL = np.dtype(bool)
 Index: TypeAlias = int | str  # a known number, or the name of an i64
@@ -24,35 +26,6 @@ def element_type(dtype: np.dtype[Any]) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
-
-
-class Kernel(NamedTuple):
-    """A function of the arena and of some words: `numbers`, and then addresses in the arena."""
-
-    name: str  # a digest of its text, so that equal kernels are one
-    text: str
-    declarations: frozenset[str]
-    numbers: tuple[int, ...]
-
-
-class Call(NamedTuple):
-    kernel: Kernel
-    addresses: list[int]
-    scratch_bytes: int = 0  # if not 0, the kernel takes that much spare memory as well
-
-
-def on_to_next(words: Index) -> str:
-    """The end of a kernel that has this many words: a jump to the kernel after it in the table."""
-    return f"""%next_at = getelementptr i64, ptr %words, i64 {words}
-    %next = load ptr, ptr %next_at
-    %next_words = getelementptr i64, ptr %next_at, i64 1
-    %outcome = musttail call i64 %next(ptr %arena, ptr %next_words)
-    ret i64 %outcome"""
-
-
-def module_of(kernels: Sequence[Kernel]) -> str:
-    declarations = {line for kernel in kernels for line in kernel.declarations}
-    return "\n".join([*sorted(declarations), *(kernel.text for kernel in kernels)])
 
 
 class Function:

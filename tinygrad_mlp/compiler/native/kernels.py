@@ -11,9 +11,9 @@ from tinygrad_mlp.compiler.keys import indexed
 from tinygrad_mlp.compiler.layout import fastest_axis
 from tinygrad_mlp.compiler.memory import Place, Plan
 from tinygrad_mlp.compiler.native import rows
-from tinygrad_mlp.compiler.native.ir import Call, Kernel
 from tinygrad_mlp.compiler.native.loops import LoopKernel, work_per_element
 from tinygrad_mlp.compiler.native.matmul import matmul_kernel
+from tinygrad_mlp.compiler.native.runtime import Call, Kernel
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.native.transpose import crosses, transpose_kernel
 from tinygrad_mlp.compiler.program import Program, Var

@@ -1,11 +1,11 @@
 """Kernels as machine code in this process, where all programs share them."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from weakref import WeakValueDictionary
 
 from tinygrad_mlp.compiler.native import batches, cache, runtime, team
-from tinygrad_mlp.compiler.native.ir import Kernel, module_of
+from tinygrad_mlp.compiler.native.runtime import Kernel
 from tinygrad_mlp.compiler.native.target import Target, compile_ir, load
 
 RUNTIME = Kernel("run", runtime.FUNCTIONS + team.FUNCTIONS + batches.FUNCTIONS, frozenset(), ())
@@ -47,6 +47,11 @@ def restored(key: str, target: Target) -> Library | None:
         return library
     names, _, object_code = contents.partition(b"\n")
     return Library(json.loads(names), object_code, target)
+
+
+def module_of(kernels: Sequence[Kernel]) -> str:
+    declarations = {line for kernel in kernels for line in kernel.declarations}
+    return "\n".join([*sorted(declarations), *(kernel.text for kernel in kernels)])
 
 
 def _in_portions(kernels: Iterable[Kernel]) -> Iterator[list[Kernel]]:

@@ -24,7 +24,7 @@ from tinygrad_mlp.engine.sums import accumulator
 LONG_STEPS = {"exp", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sinh", "cosh", "tanh"}
 LONG_STEPS |= {"sin", "cos", "tan", "arctan"}
 _SLOW_STEPS = {"divide": 6, "sqrt": 10}
-_SLOW_STEPS |= dict.fromkeys([*libm.FUNCTIONS, "remainder", "floor_divide"], 200)
+_SLOW_STEPS |= dict.fromkeys([*libm.FUNCTIONS, "hypot", "ndtr", "remainder", "floor_divide"], 200)
 _MOST_LONG_STEPS = 8  # to go side by side; more would take long to compile
 Pointers = dict[Var, str]
 Values = dict[Var, Vector]

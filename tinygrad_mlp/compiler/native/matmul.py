@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tinygrad_mlp.compiler.memory import Place
-from tinygrad_mlp.compiler.native.ir import Function, Index, Kernel, Vector
+from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
+from tinygrad_mlp.compiler.native.runtime import Kernel
 from tinygrad_mlp.compiler.native.target import Target
 
 _IN_FLIGHT = 8  # independent sums that it takes to keep the multipliers busy

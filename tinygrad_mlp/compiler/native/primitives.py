@@ -38,6 +38,18 @@ def _logical(instruction: str) -> Callable[[Vector, Vector], Vector]:
     return lambda x, y: x.astype(np.dtype(bool)).binary(instruction, y.astype(np.dtype(bool)))
 
 
+def _sign(x: Vector) -> Vector:
+    return x.unless(x > 0, 1).unless(x < 0, -1)
+
+
+def _heaviside(x: Vector, at_zero: Vector) -> Vector:
+    return _sign(x).unless(x < 0, 0).unless(x.compare("eq", 0), at_zero)
+
+
+def _in_float64(code: Callable[..., Vector]) -> Callable[..., Vector]:
+    return lambda *args: code(*(x.astype(np.dtype(float)) for x in args)).astype(args[0].dtype)
+
+
 def _to_whole(intrinsic: str) -> Callable[[Vector], Vector]:
     return lambda x: x.intrinsic(intrinsic) if x.is_float else x
 
@@ -60,7 +72,7 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "remainder": (_NUMBERS, rounding.remainder),
     "floor_divide": (_NUMBERS, rounding.floor_divide),
     **{name: (_NUMBERS, _to_whole(name)) for name in ("floor", "ceil", "rint", "trunc")},
-    "sign": (_NUMBERS, lambda x: x.unless(x > 0, 1).unless(x < 0, -1)),
+    "sign": (_NUMBERS, _sign),
     "sqrt": (_FLOATS, lambda x: x.intrinsic("sqrt")),
     "exp": (_FLOATS, elementary.exp),
     "expm1": (_FLOATS, elementary.expm1),
@@ -75,6 +87,9 @@ _PRIMITIVES: dict[str, tuple[str, Callable[..., Vector]]] = {
     "cos": (_FLOATS, trigonometry.cos),
     "tan": (_FLOATS, trigonometry.tan),
     "arctan": (_FLOATS, trigonometry.arctan),
+    "heaviside": (_FLOATS, _heaviside),
+    "hypot": (_FLOATS, _in_float64(partial(libm.call, "hypot"))),  # Windows has no hypotf
+    "ndtr": (_FLOATS, _in_float64(lambda x: libm.call("erfc", x * -math.sqrt(0.5)) * 0.5)),
     "logaddexp": (_FLOATS, _logaddexp),
     **{kind: (_FLOATS, partial(libm.call, name)) for kind, name in libm.FUNCTIONS.items()},
     "maximum": (_ANY, _extreme("gt")),

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from tinygrad_mlp.compiler.memory import Plan
 from tinygrad_mlp.compiler.native import kernels
-from tinygrad_mlp.compiler.native.ir import Call
+from tinygrad_mlp.compiler.native.runtime import Call
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.compiler.tasks import Task
 

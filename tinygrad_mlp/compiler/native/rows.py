@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from tinygrad_mlp.compiler.memory import Place
 from tinygrad_mlp.compiler.native.cover import Cover
-from tinygrad_mlp.compiler.native.ir import Call, Function, Index, Vector
+from tinygrad_mlp.compiler.native.ir import Function, Index, Vector
+from tinygrad_mlp.compiler.native.runtime import Call
 from tinygrad_mlp.compiler.native.target import Target
 from tinygrad_mlp.engine.sums import accumulator
 

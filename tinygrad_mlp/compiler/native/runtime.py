@@ -9,15 +9,40 @@ check that does not hold, or the position to resume from once NumPy has done a s
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.compiler.native.ir import on_to_next
 from tinygrad_mlp.compiler.numpy_source import Source
 from tinygrad_mlp.engine.dispatch import Array
 
 FAILED = -1
 WORD = 8  # bytes
+
+
+class Kernel(NamedTuple):
+    """A function of the arena and of some words: `numbers`, and then addresses in the arena."""
+
+    name: str  # a digest of its text, so that equal kernels are one
+    text: str
+    declarations: frozenset[str]
+    numbers: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    addresses: list[int]
+    scratch_bytes: int = 0  # if not 0, the kernel takes that much spare memory as well
+
+
+def on_to_next(words: int | str) -> str:
+    """The end of a kernel that has this many words: a jump to the kernel after it in the table."""
+    return f"""%next_at = getelementptr i64, ptr %words, i64 {words}
+    %next = load ptr, ptr %next_at
+    %next_words = getelementptr i64, ptr %next_at, i64 1
+    %outcome = musttail call i64 %next(ptr %arena, ptr %next_words)
+    ret i64 %outcome"""
+
 
 FUNCTIONS = f"""
 define i64 @run(ptr %arena, ptr %words) nounwind {{

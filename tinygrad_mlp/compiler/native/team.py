@@ -18,8 +18,7 @@ from threading import Thread
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import LINE
-from tinygrad_mlp.compiler.native.ir import on_to_next
-from tinygrad_mlp.compiler.native.runtime import Linked
+from tinygrad_mlp.compiler.native.runtime import Linked, on_to_next
 from tinygrad_mlp.compiler.native.trials import Trials
 from tinygrad_mlp.engine.dispatch import Array
 

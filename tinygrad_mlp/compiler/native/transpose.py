@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.memory import LINE, Place
-from tinygrad_mlp.compiler.native.ir import Function, Kernel, Vector
+from tinygrad_mlp.compiler.native.ir import Function, Vector
+from tinygrad_mlp.compiler.native.runtime import Kernel
 from tinygrad_mlp.compiler.native.target import Target
 
 _CACHED_BYTES = 1 << 15
