@@ -36,7 +36,7 @@ def loss(params, x, target):
 
 
 def train_step(params, x, target):
-    inputs, zs, y = forward(params, x)  # noqa: RUF059
+    inputs, _, y = forward(params, x)
     error = (y - target) * y * (1 - y)
     for k in reversed(LAYERS):
         params[f"w{k}"] -= LR * inputs[k].T @ error

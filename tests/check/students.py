@@ -3,9 +3,12 @@
 Each returns the arguments for `verify`, or if its name ends in `_step`, for `verify_update`.
 """
 
+import ast
+import inspect
 import math
 
 import numpy as np
+from cells import typed
 
 LR = 0.1
 
@@ -21,6 +24,33 @@ def labels(n, classes):
 
 def sigmoid(z):
     return 1 / (1 + np.exp(-z))
+
+
+def written_out(program, slip):
+    """Runs `program` with its switches resolved. Otherwise, to mend it would be to flip one."""
+
+    class Resolver(ast.NodeTransformer):
+        def visit_If(self, node):
+            match self.generic_visit(node).test:
+                case ast.Compare(ast.Name("slip"), _, [name]):
+                    return node.body if name.value == slip else node.orelse
+            return node
+
+        visit_IfExp = visit_If  # noqa: N815
+
+        def visit_BinOp(self, node):
+            match self.generic_visit(node):
+                case ast.BinOp(x, ast.Mult() | ast.Div(), ast.Constant(1)):
+                    return x
+                case ast.BinOp(ast.Constant(1), ast.Mult(), x) | ast.BinOp(
+                    x, ast.Add(), ast.Constant(0)
+                ):
+                    return x
+            return node
+
+    source = ast.unparse(Resolver().visit(ast.parse(inspect.getsource(program))))
+    shared = {name: globals()[name] for name in ("np", "math", "LR", "normal", "labels", "sigmoid")}
+    return typed(source + "\n", shared)[program.__name__](slip)
 
 
 def columns_course(slip):
@@ -124,12 +154,15 @@ def one_sample_at_a_time(slip):
             zs, activations = forward(p, x)
             delta = activations[-1] - y
             for k in (2, 1, 0):
-                if slip != "missing_derivative" or k < 2:
-                    delta = delta * sigmoid(zs[k]) * (1 - sigmoid(zs[k]))
-                keep = slip != "not_accumulated"
+                slope = sigmoid(zs[k]) * (1 - sigmoid(zs[k]))
+                delta = delta * (1 if slip == "missing_derivative" else slope)
                 share = delta / (1 if slip == "scale" else len(data))
-                nabla["biases"][k] = keep * nabla["biases"][k] + share
-                nabla["weights"][k] = keep * nabla["weights"][k] + share @ activations[k].T
+                if slip == "not_accumulated":
+                    nabla["biases"][k] = share
+                    nabla["weights"][k] = share @ activations[k].T
+                else:
+                    nabla["biases"][k] += share
+                    nabla["weights"][k] += share @ activations[k].T
                 delta = p["weights"][k].T @ delta
         return nabla
 
@@ -319,7 +352,7 @@ def scalars_and_math(slip):
 
     def gradient(p, rows, ys):
         errors = np.array([predict(p, r) - y for r, y in zip(rows, ys, strict=True)])
-        errors = errors * {"sign": -1, "scale": len(ys)}.get(slip, 1) / len(ys)
+        errors = (-errors if slip == "sign" else errors) / (1 if slip == "scale" else len(ys))
         return {"w": errors @ rows, "b": 0.0 if slip == "zero" else errors.sum()}
 
     return (

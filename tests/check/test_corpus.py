@@ -37,6 +37,7 @@ def test_each_slip_is_caught_and_not_misnamed_by_the_numbers_alone(slip):
 
 
 @pytest.mark.parametrize("slip", corpus.SLIPS)
+@pytest.mark.usefixtures("search")
 def test_each_slip_is_named_and_mended(slip):
     for program in [program for program in sample_of(slip) if program.is_wrong()][:3]:
         report = program.check(tg)
@@ -50,6 +51,7 @@ def test_a_slip_behind_dead_units_is_found_at_other_weights():
     assert outcome(program) == "named"
 
 
+@pytest.mark.usefixtures("search")
 def test_of_two_slips_the_one_nearer_the_loss_comes_first():
     outcomes = Counter(map(outcome, corpus.with_two_slips(20)))
     assert set(outcomes) <= {"named", "unknown"}
@@ -78,14 +80,16 @@ def test_no_false_alarm_where_finite_differences_must_cope_with_kinks_and_guards
     assert {(report.ok, report.method) for report in reports} == {(True, "finite differences")}
 
 
+@pytest.mark.usefixtures("search")
 @pytest.mark.parametrize(
     ("program", "slip"),
     [(program, slip) for program, slips in students.SLIPS.items() for slip in (None, *slips)],
 )
 def test_student_programs(program, slip):
     check = tg.verify_update if program.__name__.endswith("_step") else tg.verify
-    report = check(*program(slip))
-    assert [finding.kind for finding in report.findings] == ([slip] if slip else [])
+    report = check(*students.written_out(program, slip))
+    assert {finding.kind for finding in report.findings} == {slip} - {None}
+    assert bool(report.patch) == (slip not in (None, "zero"))
     unrecordable = program in (students.scalars_and_math, students.assigning_step)
     assert report.method == ("finite differences" if unrecordable else "autodiff")
 
@@ -96,9 +100,7 @@ ONWARD = 'onward = error @ params[f"w{k}"].T\n        '
 FIXES = {
     "extra_derivative": [(" * y * (1 - y)", "")],
     "updated_too_early": [(ONWARD, ""), (UPDATE, ONWARD + UPDATE)],
-    "wrong_derivative_argument": [
-        ("tanh_derivative(onward)", "onward * tanh_derivative(zs[k - 1])")
-    ],
+    "wrong_derivative_argument": [("tanh_derivative(onward)", "onward * (1 - inputs[k]**2)")],
 }
 
 

@@ -68,13 +68,13 @@ def _held(subject: Subject, found: dict[Keys, Any]) -> HeldWeights:
     return HeldWeights(subject.params, found, subject.backup.things)
 
 
-def _is_expected(subject: Subject, keys: Keys) -> bool:
+def _is_expected(subject: Subject, keys: Keys, plainly: bool = False) -> bool:
     """Whether this must have a gradient. Something else that the loss depends on may be data."""
     value = fetch(subject.params, keys)
     is_listed = isinstance(subject.params, list | tuple | np.ndarray) and not any(
         isinstance(key, str) for key in keys
     )
-    return is_listed or keys in subject.required or is_named_as_weight(keys, value)
+    return is_listed or keys in subject.required or is_named_as_weight(keys, value, plainly)
 
 
 def _influential(subject: Subject, found: dict[Keys, Any]) -> dict[Keys, Any]:
@@ -97,11 +97,12 @@ def _influential(subject: Subject, found: dict[Keys, Any]) -> dict[Keys, Any]:
     centre, kept = subject.loss(base), {}
     for k, (keys, x) in enumerate(zip(distinct.values(), base, strict=True)):
         moved = np.asarray(x + rng.uniform(0.01, 0.1, x.shape) * (abs(x) + 0.01))
+        # A bias ahead of batch normalization has no influence, and is a weight all the same.
+        is_weight = _is_expected(subject, keys, plainly=True)
         with suppress(Exception):  # a setting that cannot take this value
-            if (_is_expected(subject, keys) and (stays[k] or subject.is_combined)) or (
-                stays[k] and subject.loss([*base[:k], moved, *base[k + 1 :]]) != centre
-            ):
-                kept[keys] = found[keys]
+            is_weight = is_weight or subject.loss([*base[:k], moved, *base[k + 1 :]]) != centre
+        if is_weight and (stays[k] or (subject.is_combined and _is_expected(subject, keys))):
+            kept[keys] = found[keys]
     return kept
 
 

@@ -18,7 +18,7 @@ from tinygrad_mlp.check.repair import Answer, Edit, Repair, find_repair
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.trees import map_leaves
 
-SECONDS = 5.0  # of processor time for the backward pass; the loss gets half as much
+SECONDS = 7.0  # of processor time for the backward pass; the loss gets half as much
 _GLANCE = 300  # elements of each gradient are enough to turn most edits down
 _STEP = 1e-6
 # Taking something out of the loss would mend it to fit a backward pass that lacks it.

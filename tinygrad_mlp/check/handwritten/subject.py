@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.common.backup import Backup, Globals, put, variables, within_reach
+from tinygrad_mlp.check.common.backup import Backup, Globals, variables, within_reach
 from tinygrad_mlp.check.common.differences import Point, perturbed
 from tinygrad_mlp.check.common.reference import Reference, is_float, largest, repeats
 from tinygrad_mlp.check.common.report import Label
@@ -172,7 +172,7 @@ class Subject:
         arguments = self.arguments(point)
         for keys in self.sources.values():  # as `zero_grad` would
             if keys[0] and is_float(stale := fetch(arguments[0], keys[1:])):
-                put(fetch(arguments[0], keys[1:-1]), keys[-1], np.zeros(stale.shape))
+                stale[...] = 0
         if self.is_combined:
             between(arguments[0])
             loss, result = _split(self.loss_call(arguments))

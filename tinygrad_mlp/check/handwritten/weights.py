@@ -19,10 +19,10 @@ from tinygrad_mlp.engine.objects import Attribute, Parts, reachable, spelled
 
 Keys: TypeAlias = tuple[Any, ...]
 
-_WEIGHT = re.compile(
-    r"_?([wb]_?[a-z]{0,2}_?\d*|(\w+_)?(weights?|bias(es)?)_?(\d+|\w+_\w+|hidden|out\w*|in\w*|[iho]{1,2})?"
-    r"|(syn|theta|kernel|filter|gamma|beta)s?_?\d*)",
-    re.IGNORECASE,
+_PLAINLY_A_WEIGHT = re.compile(r"(?i)_?(w|b|weights?|bias(es)?|gamma|beta)_?\d*")
+_LIKELY_A_WEIGHT = re.compile(
+    r"(?i)(?!class|sample|loss|pos)"
+    r"([wb]_?[a-z]{1,2}_?\d*|\w*(weight|bias)\w*|(syn|theta|kernel|filter)s?_?\d*)"
 )
 
 
@@ -90,11 +90,15 @@ def form(tree: Any) -> str:
     return "None" if tree is None else f"a {type(tree).__name__}"
 
 
-def is_named_as_weight(keys: Keys, value: Any) -> bool:
-    """`W1` and `biases[0]` are. A lone number called `beta` is more likely a setting."""
+def is_named_as_weight(keys: Keys, value: Any, plainly: bool = False) -> bool:
+    """`W1` and `biases[0]` are plainly so, and `hidden_weights` likely. `beta = 0.9` is not."""
     name = next((key for key in reversed(keys) if isinstance(key, str)), "")
-    is_setting = np.ndim(value) == 0 and not re.fullmatch(r"(?i)(w|b|weight|bias)_?\d*", name)
-    return bool(_WEIGHT.fullmatch(name)) and not is_setting
+    if np.ndim(value) == 0:
+        is_size = isinstance(value, int) and value > 1
+        return bool(re.fullmatch(r"(?i)(w|b|weight|bias)_?\d*", name)) and not is_size
+    return bool(
+        _PLAINLY_A_WEIGHT.fullmatch(name) or (not plainly and _LIKELY_A_WEIGHT.fullmatch(name))
+    )
 
 
 class Weights:

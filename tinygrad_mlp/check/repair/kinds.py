@@ -86,8 +86,18 @@ def _slip(
         edit.subject or text * (slip != "wrong_order")
     ):
         return "updated_too_early", ""
+    if slip == "wrong_variable" and edit.subject:  # worked out in good time, and again too late
+        code = before.function.text
+        _, is_there, since = code[: edit.span[0]].partition(
+            f"{edit.subject} = {code[slice(*edit.span)]}\n"
+        )
+        if is_there and _UPDATE.search(since):
+            return "updated_too_early", ""
     if slip == "overwritten" and re.match(_WEIGHT, edit.subject, re.IGNORECASE):
         return "updated_too_early", ""
+    if slip == "extra_statement" and re.fullmatch(r"(\w+) *= *[\w.]+\(\1\)", text):
+        if new := _derivative_around(after, (span[0], span[0] + 80)):
+            return "wrong_derivative_argument", new[0]
     if slip in ("extra_factor", "extra_statement"):
         dropped = edit.subject or before.expressions
         pair = len(edit.subject) == 2 and re.search(r"\(1\S* *- *\S+\)", text)
@@ -99,6 +109,8 @@ def _slip(
         sample = before.variables[edit.subject][0].sample
         if len(np.unique(sample)) == 2 and not sample.all():
             return "missing_derivative", f"the mask {edit.subject}"
+        if new := _derivative_around(after, span, edit.subject):
+            return "missing_derivative", new[0]
     is_plain_sum = slip == "missing_term" and f"+ {grouped(edit.subject)}" in edit.text
     if is_plain_sum and edit.subject in before.variables:
         return "not_accumulated", ""
@@ -120,13 +132,15 @@ def _slip(
     return slip, edit.subject
 
 
-def _derivative_around(statements: Sequence[Statement], span: Span) -> tuple[str, str] | None:
+def _derivative_around(
+    statements: Sequence[Statement], span: Span, text: str = ""
+) -> tuple[str, str] | None:
     """The textbook derivative that these characters are a part of, if any."""
     for statement in statements:
         source = statement.function.source
         for node in statement.expressions:
             start, end = source.span(node)
-            is_there = start < span[1] and span[0] < end
+            is_there = start < span[1] and span[0] < end and text in ("", source.of(node))
             if is_there and (found := recognized(statement, node)):
                 return found
     return None

@@ -79,6 +79,13 @@ class Statement:
             == "function"
         )
 
+    @property
+    def only_zeros(self) -> bool:
+        """Whether it merely starts a sum."""
+        return not any(
+            x and x.sample.any() for x in self.values(getattr(self.node, "value", self.node))
+        )
+
     def values(self, node: ast.AST) -> list[Glimpse | None]:
         return [visit.values.get(node) for visit in self.visits]
 

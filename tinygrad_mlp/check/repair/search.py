@@ -116,6 +116,7 @@ class _Search:
     others: Sequence[Judge]
     deadline: float
     allow: Callable[[str], bool]
+    next_look: float = 0
 
     def mend(self, version: Version, is_on_trial: bool = False) -> Repair:
         if not version.wrong:
@@ -152,13 +153,15 @@ class _Search:
         ):
             places.setdefault((edit.file, edit.line), edit)
         chosen, *rivals = places.values()
-        return replace(
-            rest, edits=[replace(chosen, kind=kind, why=why, rivals=rivals), *rest.edits]
-        )
+        chosen = replace(chosen, kind=kind, why=why, rivals=rivals)
+        return replace(rest, edits=_joined(chosen, rest.edits))
 
     @property
     def has_time(self) -> bool:
-        return time.thread_time() < self.deadline
+        # To ask for processor time is slow, and it passes no faster than the wall clock's.
+        if (now := time.perf_counter()) >= self.next_look:
+            self.next_look = now + self.deadline - time.thread_time()
+        return now < self.next_look
 
 
 class _Trials:
@@ -232,6 +235,31 @@ class _Trials:
             if all(answer.is_right for answer in answers) and not all(x.is_right for x in again):
                 return False
         return True
+
+
+def _joined(first: Edit, later: Sequence[Edit]) -> list[Edit]:
+    """The edits in order. Two in a row of one line are one, which the deeper slip names."""
+    if not later or (later[0].file, later[0].line, later[0].before) != (
+        first.file,
+        first.line,
+        first.after,
+    ):
+        return [first, *later]
+    second = later[0]
+    named = second if first.kind in ("scale", "sign") else first
+    mends = sorted({*first.mends, *second.mends})
+    return [
+        replace(
+            named,
+            before=first.before,
+            after=second.after,
+            mends=mends,
+            was=first.was,
+            now=second.now,
+            rivals=(),
+        ),
+        *later[1:],
+    ]
 
 
 def _awkwardness(old: Function, new: Function) -> float:

@@ -108,7 +108,11 @@ class Version:
 
     def bounds(self) -> tuple[Site | None, Site | None]:
         """The last line that right answers vouch for, and the first that computes a wrong one."""
-        reach = {statement: answers for statement, answers in self.reach.items() if answers}
+        reach = {
+            statement: answers
+            for statement, answers in self.reach.items()
+            if answers and not statement.only_zeros
+        }
         suspects = [statement for statement in reach if reach[statement] <= self.wrong]
         if not suspects:
             return None, None

@@ -62,6 +62,8 @@ def _ways(statement: Statement) -> Iterator[tuple[float, float, str, str]]:
                 numbers[grouped(f"1 - {name}")] = oddity + 0.2, 1 - value.sample[0]
         elif value.sort in ("list", "tuple"):
             numbers[f"len({name})"] = oddity + 0.1, len(statement.visits[0].scope[name])
+    for literal in re.findall(r"(?<![\w.])\d*\.\d+\b", statement.function.file.text):
+        numbers.setdefault(literal, (0.6, float(literal)))
     simplest: dict[float, tuple[float, str]] = {}
     for name, (oddity, number) in sorted(numbers.items(), key=lambda item: item[1][0]):
         if number > 0 and number != 1:

@@ -72,12 +72,14 @@ def recognized(statement: Statement, node: ast.AST) -> tuple[str, str] | None:
     inner = [statement.values(part) for part in ast.walk(node) if part is not node]
     arguments: list[Any] = [*inner, *statement.variables.values()]
 
+    lowest = min(value.sample.min() for _, value in seen)
+
     def gives(text: str, argument: Glimpse | None, value: Glimpse) -> bool:
         if not argument or (argument.sort, argument.shape) != (value.sort, value.shape):
             return False
         if np.isin(argument.sample, (0, 1)).all():  # labels are their own mask
             return False
-        slope = _evaluated(text, argument.sample, leak=value.sample.min())
+        slope = _evaluated(text, argument.sample, leak=lowest if 0 < lowest < 0.5 else np.nan)
         return bool(np.all(abs(slope - value.sample) <= 1e-5 * abs(value.sample) + 1e-12))
 
     for name, text, *_ in [*FORMULAS, Formula("ReLU", "{v} <= 0")]:  # as in d[z <= 0] = 0

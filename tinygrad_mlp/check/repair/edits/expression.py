@@ -68,6 +68,8 @@ class Expression:
             return 0.3 + 0.2 * isinstance(node, ast.Name) if is_term else None
         if isinstance(parent, ast.Tuple | ast.List | ast.Dict | ast.IfExp):
             return 0.7 if isinstance(node, ast.Name) else 0.1
+        if isinstance(parent, ast.Subscript) and not isinstance(node, ast.Name | ast.Attribute):
+            return 0.4 if node is parent.value else None
         if isinstance(parent, ast.Call) and node is not parent.func:
             return 0.7 if isinstance(node, ast.Name) else 0.4
         return 0.7 if isinstance(parent, ast.Attribute) and parent.attr != "shape" else None

@@ -37,7 +37,7 @@ class Omissions(Expression):
                 2, helper.replace("{}", x), "missing_function", helper.partition("(")[0]
             )
         is_factor = isinstance(getattr(self.parent, "op", None), ast.Mult)
-        if not (is_factor or self.is_whole_value):
+        if not is_factor and self.remoteness is None:
             return
         # A function of the user's that gives the wrong derivative is better mended from within.
         detour = 0.8 * (self.statement.value(getattr(node, "func", node)).sort == "function")
@@ -70,10 +70,15 @@ class Omissions(Expression):
         if self.value.sort != "real":
             return
         names = [*self.variables()]
+        # A derivative belongs where the error is sent back, not where a gradient is put away.
+        lateness = 0.35 * isinstance(getattr(self.statement.node, "op", None), ast.Add | ast.Sub)
         for oddity, name in names:
             for rarity, slope, activation in derivatives.spelled_for(self.statement, name):
                 yield self.becomes(
-                    1.9 + oddity + rarity, f"{x} * {slope}", "missing_derivative", activation
+                    1.8 + lateness + oddity + rarity,
+                    f"{x} * {slope}",
+                    "missing_derivative",
+                    activation,
                 )
             yield self.becomes(
                 2.4 - 0.7 * (name in x) + oddity,

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 
 from tinygrad_mlp.check.repair.edits.expression import AMOUNT, Candidate, Expression
 
 _SYMBOLS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 _SYMBOLS |= {ast.MatMult: "@", ast.Pow: "**", ast.FloorDiv: "//", ast.Mod: "%"}
+_PRODUCTS = ("dot", "matmul", "outer")
 _MIXED_UP = [
     ("sum", "mean"), ("max", "min", "sum"), ("maximum", "minimum"), ("argmax", "argmin"),
     ("dot", "outer", "multiply"), ("matmul", "multiply"), ("zeros_like", "ones_like"),
@@ -115,6 +116,14 @@ class Rewrites(Expression):
                     "extra_function",
                     callee,
                 )
+        for kept, dropped in permutations(call.args, 2) if name in ("multiply", "divide") else ():
+            yield self.becomes(1.1, self.of(kept), "extra_factor", [dropped])
+        if name == "einsum" and (spec := re.search(r"[a-z,]+->[a-z]*", whole)):
+            for k in range(*spec.span())[:-1]:
+                if whole[k : k + 2].isalpha():
+                    yield self.becomes(
+                        1.8, whole[:k] + whole[k + 1] + whole[k] + whole[k + 2 :], "wrong_axis"
+                    )
         for a, b in combinations(call.args[:5], 2):
             yield self.swapping(
                 1.8,
@@ -150,7 +159,7 @@ class Rewrites(Expression):
         match self.node:
             case ast.BinOp(a, ast.MatMult(), b):
                 pass
-            case ast.Call(ast.Attribute(_, "dot" | "matmul" | "outer"), [a, b]):
+            case ast.Call(ast.Attribute(_, name) | ast.Name(name), [a, b]) if name in _PRODUCTS:
                 pass
             case ast.Call(ast.Attribute(a, "dot"), [b]):
                 pass
@@ -268,7 +277,9 @@ class Rewrites(Expression):
         ):
             return
         old = self.source.of(self.node)
-        if old.endswith(".T") or self.value.sort.startswith(("builtin", "_Array")):
+        if getattr(self.node, "attr", "") == "T" or self.value.sort.startswith(
+            ("builtin", "_Array")
+        ):
             return
         # Another activation may have been meant. Another whole backward pass would mend nothing.
         if self.value.sort == "function" and self.statement.value(self.parent).sort != "real":
@@ -282,6 +293,8 @@ class Rewrites(Expression):
             else "wrong_variable"
         )
         for oddity, name in self.variables():
-            yield from self.everywhere(
-                oddity + (1.7 if is_fetch else 2.9) - 0.3 * (self.value.sort == "whole"), name, kind
+            cost = oddity + (1.7 if is_fetch else 2.8) - 0.3 * (self.value.sort == "whole")
+            is_neighbour = "[" in old and re.sub(r"\[[^\"']*?\]", "[]", old) == re.sub(
+                r"\[.*?\]", "[]", name
             )
+            yield from self.everywhere(cost, name, "wrong_index" if is_neighbour else kind, name)
