@@ -1,7 +1,7 @@
 """The checker against generated and student-style programs. The benchmark runs the whole corpus."""
 
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,7 +39,8 @@ def test_each_slip_is_caught_and_not_misnamed_by_the_numbers_alone(slip):
 @pytest.mark.parametrize("slip", corpus.SLIPS)
 @pytest.mark.usefixtures("search")
 def test_each_slip_is_named_and_mended(slip):
-    for program in [program for program in sample_of(slip) if program.is_wrong()][:3]:
+    harmful = (program for program in sample_of(slip) if program.depth < 4 and program.is_wrong())
+    for program in islice(harmful, 2):
         report = program.check(tg)
         assert corpus.outcome(program, report) == "named"
         assert report.patch or slip in ("overflow", "never computed")

@@ -72,7 +72,8 @@ def gradient(w, x, t):
     return x.T @ error
 
 rng = np.random.default_rng(0)
-CHECK = "verify", loss, gradient, rng.normal(size=(2, 3)), rng.normal(size=(6, 2)), np.eye(3)[[0, 1, 2] * 2]
+w, x = rng.normal(size=(2, 3)), rng.normal(size=(6, 2))
+CHECK = "verify", loss, gradient, w, x, np.eye(3)[[0, 1, 2] * 2]
 """
 PURE_PYTHON = """\
 import math

@@ -52,7 +52,12 @@ class Answer:
         return float(np.linalg.norm(self.error) / (np.linalg.norm(np.ravel(self.expected)) or 1))
 
     def is_same(self, other: Answer) -> bool:
-        return np.array_equal(self.given, other.given, equal_nan=True)
+        """Whether the numbers given are equal, up to what rounding can do to a true zero."""
+        if np.shape(self.given) != np.shape(other.given):
+            return False
+        slack = np.ravel(self.tolerance) if self.is_right else 0
+        a, b = (np.ravel(x.given).astype(float) for x in (self, other))
+        return bool(np.isclose(a, b, rtol=0, atol=np.minimum(slack, 1e300), equal_nan=True).all())
 
 
 # Runs the user's code afresh. None rejects an edit, such as one that alters the forward pass.

@@ -95,9 +95,9 @@ def _slip(
             return "updated_too_early", ""
     if slip == "overwritten" and re.match(_WEIGHT, edit.subject, re.IGNORECASE):
         return "updated_too_early", ""
-    if slip == "extra_statement" and re.fullmatch(r"(\w+) *= *[\w.]+\(\1\)", text):
-        if new := _derivative_around(after, (span[0], span[0] + 80)):
-            return "wrong_derivative_argument", new[0]
+    is_reapplied = slip == "extra_statement" and re.fullmatch(r"(\w+) *= *[\w.]+\(\1\)", text)
+    if is_reapplied and (new := _derivative_around(after, (span[0], span[0] + len(text) * 4))):
+        return "wrong_derivative_argument", new[0]
     if slip in ("extra_factor", "extra_statement"):
         dropped = edit.subject or before.expressions
         pair = len(edit.subject) == 2 and re.search(r"\(1\S* *- *\S+\)", text)

@@ -32,6 +32,7 @@ from tinygrad_mlp.engine.sites import Site
 _AS_GOOD = 0.3  # an edit that costs this little more is a rival
 _PATIENCE = 0.9  # how much more a whole repair may cost, before a part of one is preferred
 _USUAL = 3.0  # the cost up to which edits undo everyday slips
+_SHRINKING = ("extra_term", "extra_statement")  # to drop a wrong share always comes closer
 _CLOSE = {_USUAL: 0.25, np.inf: 0.8}  # the share of the error that an edit on trial may leave
 
 
@@ -194,6 +195,8 @@ class _Trials:
                 if min(gains) < 0:
                     continue
                 if not any(gains):
+                    if edit.kind in _SHRINKING:
+                        continue
                     shares = (
                         answers[k].distance / (version.answers[k].distance or 1)
                         for k in version.wrong

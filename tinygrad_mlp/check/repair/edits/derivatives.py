@@ -35,6 +35,8 @@ FORMULAS = [
     Formula("the absolute value", "{np}.sign({v})", is_common=False),
     Formula("the sine", "{np}.cos({v})", is_common=False),
 ]
+# The rest are also what a forward pass computes. The last is the mask of `d[z <= 0] = 0`.
+_UNMISTAKABLE = [*FORMULAS[:6], Formula("ReLU", "{v} <= 0")]
 _NAMED_AS_ONE = re.compile(
     r"prime|deriv|grad|slope|diff|back|\bd_?(sig|tanh|relu|act)|_d(er|x)?\(", re.I
 )
@@ -82,7 +84,7 @@ def recognized(statement: Statement, node: ast.AST) -> tuple[str, str] | None:
         slope = _evaluated(text, argument.sample, leak=lowest if 0 < lowest < 0.5 else np.nan)
         return bool(np.all(abs(slope - value.sample) <= 1e-5 * abs(value.sample) + 1e-12))
 
-    for name, text, *_ in [*FORMULAS, Formula("ReLU", "{v} <= 0")]:  # as in d[z <= 0] = 0
+    for name, text, *_ in _UNMISTAKABLE:
         if any(all(gives(text, argument[k], value) for k, value in seen) for argument in arguments):
             return name, text
     return None

@@ -126,9 +126,10 @@ class Omissions(Expression):
             yield plus(3.3 + a, f"{first}.sum({over})")
             for b, second in names if first in self.source.of(self.statement.node) else ():
                 yield plus(3.8 + a + b, f"{second} * ({first} * {second}).sum({over})")
-                if first in x and first != second:
-                    jacobian = f"{second} * ({first} - ({first} * {second}).sum({over}))"
-                    yield self.becomes(3.6 + b, jacobian, "missing_derivative", "softmax")
+            sample = self.statement.variables[first][0].sample
+            if np.all((sample > 0) & (sample < 1)):
+                jacobian = f"{first} * ({x} - ({x} * {first}).sum({over}))"
+                yield self.becomes(2.6 + a, jacobian, "missing_derivative", "softmax")
         for (a, first), (b, second) in combinations(self.variables(broadcast=True), 2):
             if min(a, b) < 0 or len(names) < 10:
                 yield plus(4.2 + a + b, f"{first} * {second}")
