@@ -198,7 +198,7 @@ class _Observer:
     def instrumented(self, function: Function) -> ast.Module:
         source = function.source
         self.paths[function] = {
-            text: compile(text, "", "eval")
+            text: compile(ast.unparse(node), "", "eval")
             for node in ast.walk(source.tree)
             if isinstance(node, ast.Attribute | ast.Subscript) and _only_fetches(node)
             if "\n" not in (text := source.of(node))

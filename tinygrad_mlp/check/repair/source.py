@@ -57,7 +57,9 @@ class Text:
             yield (node := self.parents[node])
 
     def _offset(self, line: int, column: int) -> int:
-        return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
+        return self._starts[line - 1] + len(
+            self._lines[line - 1].encode()[:column].decode(errors="ignore")
+        )
 
 
 @dataclass(frozen=True, eq=False)

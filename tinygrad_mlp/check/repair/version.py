@@ -77,7 +77,10 @@ class Version:
             detour -= 0.25 * bool(_OF_AN_ACTIVATION.search(statement.function.code.co_name))
             # Of a caller and the function that it calls, the second is where formulas are written.
             detour += 0.15 * statement.only_calls
-            yield from (x._replace(cost=x.cost + detour) for x in edits_of_value(statement))
+            is_misshapen = any(answer.error is None for answer in self.answers)
+            for edit in edits_of_value(statement):
+                is_apt = is_misshapen and edit.kind in ("shape", "wrong_axis", "transposed")
+                yield edit._replace(cost=edit.cost + detour - 1.4 * is_apt)
         yield from edits_of_order(statement)
 
     def fitted(self, statement: Statement, edit: Candidate) -> Iterator[Candidate]:

@@ -1,11 +1,11 @@
 """Recognizing activations by what they do, however they were spelled.
 
 `1 / (1 + np.exp(-z))` is four recorded steps, and `z * (z > 0)` is two. But the person who
-wrote them thinks of one function with one derivative, and makes their mistakes with that. So we
+wrote them thinks of one function with one derivative, which may be saturated or rounded. So we
 fuse each run of elementwise steps into a single op, and name it by trying it on a few numbers.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -16,7 +16,6 @@ from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.engine.transforms import grad
 from tinygrad_mlp.ops.activations import ACTIVATIONS
-from tinygrad_mlp.ops.softmax import softmax, softmax_op
 
 UNNAMED = "the activation"
 
@@ -101,21 +100,6 @@ def _ends(source: Var, run: Sequence[Var], users: dict[Var, list[Var]]) -> Itera
         if not awaited and step.dtype.kind == "f":
             yield length
         awaited.update(users[step])
-
-
-def fuse_softmax(logits: Var, users: dict[Var, list[Var]], values: Mapping[Var, Array]) -> None:
-    """Rewrite the step that holds the softmax of `logits`, if there is one, to be a single op."""
-    axes = [axis for axis, length in enumerate(logits.shape) if length > 1]
-    expected = {axis: softmax(values[logits], axis) for axis in axes}
-    nearby = list(users[logits])
-    for step in nearby:
-        if step.shape != logits.shape:
-            continue
-        for axis, probabilities in expected.items():
-            if np.allclose(values[step], probabilities, rtol=1e-12, atol=0):
-                step.redefine(softmax_op, (logits,), {"axis": axis})
-                return
-        nearby += [user for user in users[step] if user not in nearby]
 
 
 @cache

@@ -14,7 +14,6 @@ from tinygrad_mlp.check.common.reference import largest
 from tinygrad_mlp.check.handwritten.replay.activations import (
     Activation,
     fuse_activations,
-    fuse_softmax,
 )
 from tinygrad_mlp.compiler.program import Program, Var
 from tinygrad_mlp.engine.core import Node, Origin, Tensor, unbroadcast, walk
@@ -34,9 +33,6 @@ class Network:
 
     def __init__(self, program: Program, values: Mapping[Var, Array]) -> None:
         self.program, self.values, self.parameters = program, values, program.inputs
-        self._survey()
-        for output in self.outputs:
-            fuse_softmax(output, self.users, values)
         self._survey()
         fuse_activations(self.program, {step for step in self.steps if self.depth[step]})
         self._survey()

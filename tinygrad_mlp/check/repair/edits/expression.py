@@ -97,7 +97,10 @@ class Expression:
         old = self.source.of(self.node)
         twins = [node for node in self.statement.expressions if self.source.of(node) == old]
         if len(twins) > 1 and twins[0] is self.node:
-            common: Any = next(x for x in self.source.around(twins[-1]) if self.node in ast.walk(x))
+            holders = (
+                x for x in self.source.around(self.node) if isinstance(x, ast.expr | ast.stmt)
+            )
+            common: Any = next(x for x in holders if {*twins} <= {*ast.walk(x)})
             edit = Expression(self.statement, common).swapping(
                 cost, dict.fromkeys(twins, grouped(text)), kind
             )

@@ -127,7 +127,7 @@ class Omissions(Expression):
             for b, second in names if first in self.source.of(self.statement.node) else ():
                 yield plus(3.8 + a + b, f"{second} * ({first} * {second}).sum({over})")
             sample = self.statement.variables[first][0].sample
-            if np.all((sample > 0) & (sample < 1)):
+            if ((sample > 0) & (sample < 1)).all():
                 jacobian = f"{first} * ({x} - ({x} * {first}).sum({over}))"
                 yield self.becomes(2.6 + a, jacobian, "missing_derivative", "softmax")
         for (a, first), (b, second) in combinations(self.variables(broadcast=True), 2):
