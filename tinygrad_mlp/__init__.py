@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp import datasets
 from tinygrad_mlp import ops as ops  # registers the ops with NumPy's dispatch
+from tinygrad_mlp.batching.jacobians import hessian, jacobian
+from tinygrad_mlp.batching.vmap import vmap
 from tinygrad_mlp.compiler.executable import NativeUnavailableError
 from tinygrad_mlp.compiler.trace import TraceError
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import NotRecordableError
 from tinygrad_mlp.engine.mode import no_grad
 from tinygrad_mlp.engine.spellings import FUNCTIONS as _SPELLINGS
-from tinygrad_mlp.engine.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from tinygrad_mlp.engine.transforms import grad, jvp, value_and_grad, vjp
 from tinygrad_mlp.engine.user_op import define_op
 from tinygrad_mlp.guard import assume_pure
 from tinygrad_mlp.nn.batch_norm import BatchNorm
@@ -49,7 +51,7 @@ if TYPE_CHECKING:
 __all__ = [
     # Tensors and transforms
     "Tensor", "no_grad", "define_op",
-    "grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian",
+    "grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "vmap",
     "tanh", "relu", "leaky_relu", "sigmoid", "softplus", "gelu", "silu",
     "softmax", "log_softmax", "logsumexp", "one_hot",
     # Networks

@@ -127,7 +127,7 @@ def test_an_argument_that_is_used_only_as_plain_numbers(release):
     assert tg.grad(lambda p: p[0] * release(p[1].detach()))([1.0, 2.0]) == [2, 0]
 
 
-def test_in_a_transform_an_array_that_numpy_would_have_changed_cannot_be_used_again():
+def test_in_a_transform_plus_equals_changes_an_array_under_all_its_names():
     def shift(z):
         z += 1
 
@@ -143,7 +143,6 @@ def test_in_a_transform_an_array_that_numpy_would_have_changed_cannot_be_used_ag
         total += np.sum(z * z)  # a number, which NumPy does not change in place either
         return total + start
 
-    with pytest.raises(tg.NotRecordableError, match=r"changed this array in place at test_silent"):
-        tg.grad(aliased)(np.ones(2))
+    assert tg.grad(aliased)(np.ones(2)).tolist() == [12, 12]
     value, gradient = tg.value_and_grad(plain)(np.ones(2))
     assert (value, gradient.tolist()) == (plain(np.ones(2)), [14, 12])

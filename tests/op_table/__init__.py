@@ -11,10 +11,10 @@ is the same function on plain ndarrays, unless the case names another because it
 
 from dataclasses import replace
 
-from op_table import arrays, basics, linalg, special
+from op_table import arrays, assignments, basics, linalg, special
 
 TABLE = {}
-for family in (basics, arrays, linalg, special):  # a later one may add to a row
+for family in (basics, arrays, assignments, linalg, special):  # a later one may add to a row
     for name, cases in family.ROWS.items():
         row = TABLE.setdefault(name, [])
         row += [replace(one, id=f"{name}-{k}") for k, one in enumerate(cases, len(row))]

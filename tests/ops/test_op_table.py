@@ -49,7 +49,7 @@ def test_every_op_and_numpy_function_has_a_row():
 def test_the_manual_lists_every_numpy_function():
     page = (Path(__file__).parents[2] / "docs" / "numpy.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`(?:linalg\.)?(\w+)`", page))
-    assert FUNCTIONS - listed == {"getitem"}
+    assert FUNCTIONS - listed == {"getitem", "setitem"}
 
 
 def test_each_op_is_run_by_its_own_row():

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var
-from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.conversions import fits_in, value_of
 from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import NumpyLike, Settings, Value, implementation_of
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
@@ -39,17 +39,27 @@ def refuse(what: str, remedy: str) -> NoReturn:
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Tracer, Value], Value]:
-    return lambda self, other: self.overwritten(ufunc(self, other))
+    def operator(self: Tracer, other: Value) -> Value:
+        result = ufunc(self, other)
+        if not self.shape or not isinstance(result, Tracer):  # NumPy's scalars never change either
+            return result
+        if not fits_in(result, self):
+            raise ValueError(f"Cannot put {result!r} in place of {self!r}. Write `a = a + b`.")
+        self[...] = result
+        return self
+
+    return operator
 
 
 class Tracer(NumpyLike):
     """An array's stand-in. Its example value serves only to work out shapes and dtypes."""
 
-    __slots__ = ("example", "symbol", "tracing", "views")
+    __slots__ = ("__weakref__", "example", "place", "symbol", "tracing")
+    contents = ("tracing", "symbol", "example")  # all that an assignment replaces
+    place: Any  # among the arrays that NumPy would keep in one memory; unset until it has any
 
     def __init__(self, tracing: Tracing, symbol: Var, example: Value) -> None:
         self.tracing, self.symbol, self.example = tracing, symbol, example
-        self.views: list[Tracer] = []  # all that NumPy would keep in the same memory, if several
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -59,7 +69,7 @@ class Tracer(NumpyLike):
 
     @property
     def base(self) -> Tracer | None:
-        return self.views[0] if self.views else None
+        return getattr(getattr(self, "place", None), "root", None)
 
     @property
     def number(self) -> Any:
@@ -68,20 +78,12 @@ class Tracer(NumpyLike):
     def unshared(self) -> Tracer:
         return self.tracing.tracer(self.symbol, self.example)
 
-    def overwritten(self, new: Value) -> Value:
-        """`self[...] = new`, as for `+=`. Other views of that memory become unusable."""
-        if not self.shape or not isinstance(new, Tracer):  # NumPy's scalars never change either
-            return new
-        if new.shape != self.shape or not np.can_cast(new.dtype, self.dtype, "same_kind"):
-            raise ValueError(f"Cannot put {new!r} in place of {self!r}. Write `a = a + b`.")
-        if new.dtype != self.dtype:
-            new = new.astype(self.dtype)
-        self.symbol, self.example = new.symbol, new.example
-        for view in self.views:
-            if view is not self:
-                view.symbol = Var(view.shape, view.dtype)
-                self.tracing.overwritten.add(view.symbol)
-        return self
+    def constant(self, array: Value) -> Tracer:
+        """A tracer of the same trace, for an array that is about to be assigned to."""
+        return self.tracing.tracer(Var.of(array), array)
+
+    def become(self, new: Tracer) -> None:
+        self.tracing, self.symbol, self.example = new.tracing, new.symbol, new.example
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
@@ -99,7 +101,7 @@ class Tracer(NumpyLike):
         return self.symbol.dtype
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if interpreter.get() is not self.tracing:
+        if not self.tracing.is_running:
             refuse("a value kept from an earlier trace", "Return it rather than storing it")
         is_foreign = implementation_of(ufunc) is None and ufunc.nout == 1
         if is_foreign and method == "__call__" and not kwargs:
@@ -117,8 +119,8 @@ class Tracer(NumpyLike):
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         refuse(
             "turning a value into an ndarray",
-            "Write tg.Tensor(array)[t] for array[t] and array @ t for array.dot(t), and leave out "
-            "np.asarray and .numpy()",
+            "Write tg.Tensor(array)[t] for array[t], array @ t for array.dot(t), and np.zeros_like "
+            "of an argument for an array to fill; leave out np.asarray and .numpy()",
         )
 
     def __repr__(self) -> str:
@@ -131,8 +133,15 @@ class Tracing(Interpreter):
     def __init__(self) -> None:
         self.inputs: list[Var] = []
         self.steps: list[Var] = []
-        self.overwritten: set[Var] = set()  # stand for views whose memory has been written to
         self.refusal: TraceError | None = None
+        self.outer: Interpreter | None = None  # who watches what this one leaves alone, if anyone
+
+    @property
+    def is_running(self) -> bool:
+        tool = interpreter.get()
+        while tool is not self and isinstance(tool, Tracing):
+            tool = tool.outer
+        return tool is self
 
     def run(self, fn: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Program:
         """The program of `fn`, which takes one array per example and returns a list of them."""
@@ -151,9 +160,12 @@ class Tracing(Interpreter):
     def tracer(self, symbol: Var, example: Value) -> Tracer:
         return Tracer(self, symbol, example)
 
-    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+    def check_settings(self, op: Op, settings: Settings) -> None:
         if settings and any(isinstance(value, NumpyLike) for value in leaves(settings)):
             refuse(f"a Tensor passed to {op.name} by keyword", "Pass it by position")
+
+    def forward(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
+        self.check_settings(op, settings)
         if not any(isinstance(value, Tracer) for value in values):
             return op.compute(values, settings)
         if op.is_primitive:
@@ -176,28 +188,22 @@ class Tracing(Interpreter):
         args = tuple(map(self._argument, values))
         if op.picks_elements and any(isinstance(k, Tracer) and k.dtype == bool for k in values[1:]):
             refuse("indexing by a mask, whose result has no fixed shape,", "Use np.where")
-        examples = [value.example if isinstance(value, Tracer) else value for value in values]
+        examples = [self._example(x) if isinstance(x, Tracer) else x for x in values]
         example = np.asarray(op.compute(examples, settings))
         step = Var(example.shape, example.dtype, op, args, settings)
         self.steps.append(step)
         if step.kind == "assertion":
             return np.True_
-        result, source = self.tracer(step, example), values[0]
-        is_view = example.ndim and example.base is not None and isinstance(source, Tracer)
-        if is_view and np.may_share_memory(example, source.example):
-            result.views = source.views = source.views or [source]
-            result.views.append(result)
-        return result
+        return self.tracer(step, example)
+
+    def _example(self, tracer: Tracer) -> Value:
+        return tracer.example
 
     def _argument(self, value: Value) -> Any:
         if not isinstance(value, Tracer):
             return Var.of(value) if isinstance(value, np.ndarray | np.generic) else value
         if value.tracing is not self:
             refuse("a value kept from an earlier trace", "Return it rather than storing it")
-        if value.symbol in self.overwritten:
-            refuse(
-                "an array that has been changed through a view", "Write `a = a + b` for `a += b`"
-            )
         return value.symbol
 
 

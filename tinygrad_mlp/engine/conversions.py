@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from operator import index
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,12 +19,13 @@ from tinygrad_mlp.engine.dispatch import (
     opts_out,
     unmasked,
 )
-from tinygrad_mlp.engine.mode import in_rule, recording, transform
+from tinygrad_mlp.engine.mode import in_rule, in_vmap, recording, transform
 from tinygrad_mlp.engine.ownership import Holder
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.spellings import METHODS, missing_method, scipy_remedy
 
 _READY = (float, int, np.generic, NumpyLike, str, type(None))
+_TO_FILL = "For `array[i] = t`, make the array with np.zeros_like(t, shape=...) or tg.Tensor(array)"
 
 
 def as_operand(arg: Any) -> Value:
@@ -57,8 +58,23 @@ def real_array(data: Any, dtype: DTypeLike | None, requires_grad: bool) -> Value
     return value
 
 
+def refuse_effect_in_vmap(effect: str, remedy: str) -> None:
+    if in_vmap.get():
+        raise NotRecordableError(
+            f"{effect} cannot be mapped, since vmap runs the function only once. {remedy}."
+        )
+
+
+def fits_in(result: Value, x: Value) -> bool:
+    """Whether NumPy would let `x += ...` have this result."""
+    return result.shape == x.shape and np.can_cast(result.dtype, x.dtype, "same_kind")
+
+
 def _in_place(ufunc: np.ufunc) -> Callable[[Conversions, Value], Any]:
-    """`t += x` makes a new Tensor, as `t = t + x` does, unless `t` is a weight being updated."""
+    """`t += x` makes a new Tensor, as `t = t + x` does, unless `t` is a weight being updated.
+
+    A function that is being transformed was written for arrays, so there it assigns to `t`.
+    """
 
     def operator(self: Conversions, other: Value) -> Any:
         if opts_out(other):
@@ -74,8 +90,10 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Conversions, Value], Any]:
             self.data = result
             return self
         call = transform.get()
-        if call and self.origin.serial > call.began and self.shape and not self.is_declared:
-            self.retire(f"NumPy would have changed this array in place at {Site.here()}")
+        is_local = call and self.origin.serial > call.began and not self.is_declared
+        if is_local and self.shape and fits_in(result, self):
+            self[...] = result
+            return self
         return result
 
     return operator
@@ -86,6 +104,7 @@ class Conversions(Holder):
 
     __slots__ = ("origin",)
     origin: Any
+    contents = ("value", "writer", "origin")  # all that an assignment replaces
 
     @property
     def data(self) -> Array:
@@ -169,13 +188,14 @@ class Conversions(Holder):
                 scipy_remedy()
                 or "Write np.stack([t, u]) for np.array([t, u]) or any other list of Tensors, "
                 "`array @ t` for `array.dot(t)`, t * np.ones(shape) for np.full(shape, t), "
-                "np.where or np.concatenate for `array[...] = t`, and leave out np.asarray",
+                f"and leave out np.asarray. {_TO_FILL}",
             )
         return np.array(self.value, dtype)
 
     def __float__(self) -> float:
         self.refuse_to_drop_gradient(
-            "Turning a Tensor into a float", "Use NumPy's functions rather than those of `math`"
+            "Turning a Tensor into a float",
+            f"Use NumPy's functions rather than those of `math`. {_TO_FILL}",
         )
         return float(self.value.item())
 
@@ -240,6 +260,9 @@ class Conversions(Holder):
 
     def conforming(self, data: Any, role: str) -> Value:
         """A copy of `data` in this Tensor's dtype. It must have this Tensor's shape."""
+        refuse_effect_in_vmap(
+            f"Setting the {role} of a Tensor", "Return the values; for BatchNorm, call model.eval()"
+        )
         if isinstance(data, Conversions) and not data.is_declared:
             data.refuse_to_drop_gradient(f"Using a Tensor as the {role}", "Compute with it instead")
         value = _converted(data, self.dtype)
@@ -257,11 +280,19 @@ class Conversions(Holder):
                 "If only the value is wanted, call .item(), .numpy() or .detach()."
             )
 
-    def retire(self, reason: str) -> None:
-        """Make any further use an error, since it would not give NumPy's result."""
-        self.hold(_Retired(reason))
+    def as_plain_values(self) -> Value:
+        """The values, to be assigned to an array's stand-in."""
+        self.refuse_to_drop_gradient("Assigning a Tensor to part of an array", _TO_FILL)
+        return self.value
+
+    def become(self, new: Conversions) -> None:
+        """Take the values of `new`, and its place in the graph. A weight stays a weight."""
+        self.hold(new.value)
+        if not self.is_declared or (new.requires_grad and not self.requires_grad):
+            self.origin = new.origin
 
     def _starting_gradient(self, grad: Any) -> Value:
+        refuse_effect_in_vmap("backward()", "Map tg.grad, or call backward() on vmap's result")
         if not self.origin.requires_grad:
             raise ValueError(
                 "This Tensor depends on nothing that needs a gradient. Create its inputs with "
@@ -290,23 +321,6 @@ class Conversions(Holder):
 
 for _name in METHODS:
     setattr(Conversions, _name, missing_method(_name))
-
-
-class _Retired:
-    """Stands where a Tensor's array was, and refuses whatever is asked of it."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotRecordableError(
-            f"{self.reason}, but a Tensor keeps its old values, and now those are used again. "
-            "Write `t = t + x` for `t += x`, and use the result where you mean the new values."
-        )
-
-    __getattr__ = __getitem__ = __bool__ = __index__ = _refuse
-    __array__ = __array_ufunc__ = __array_function__ = _refuse
-    __neg__ = __abs__ = __mul__ = __rmul__ = __gt__ = __lt__ = _refuse
 
 
 def _converted(data: Any, dtype: DTypeLike | None) -> Value:

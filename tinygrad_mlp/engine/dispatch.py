@@ -11,8 +11,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from numbers import Real
-from operator import eq, getitem, ne
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from operator import eq, getitem, ne, setitem
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -142,7 +142,8 @@ class NumpyLike:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and ufunc in IMPLEMENTATIONS:
-            return IMPLEMENTATIONS[ufunc](*args)
+            defers = len(args) > 1 and opts_out(args[1])
+            return NotImplemented if defers else IMPLEMENTATIONS[ufunc](*args)
         if "out" in kwargs:
             raise unsupported(
                 f"{_name(ufunc)} with out=, as in `array += tensor` (write `a = a + tensor`),"
@@ -178,7 +179,7 @@ class NumpyLike:
     argmax, argmin = _method(np.argmax), _method(np.argmin)
     any, all, cumsum = _method(np.any), _method(np.all), _method(np.cumsum)
     dot, trace, diagonal = _method(np.dot), _method(np.trace), _method(np.diagonal)
-    ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
+    ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     astype, copy, clip = _method(np.astype), _method(np.copy), _method(np.clip)
     round, cumprod, argsort = _method(np.round), _method(np.cumprod), _method(np.argsort)
@@ -190,6 +191,9 @@ class NumpyLike:
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return _call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+        return self.ravel(*args, **kwargs).copy()
 
     def transpose(self, *axes: Any) -> Any:
         return _call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
@@ -211,11 +215,8 @@ class NumpyLike:
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise NotRecordableError(
-            "Assigning to part of a Tensor cannot be recorded. Build a new one with np.where, "
-            "np.stack or np.concatenate; to edit a weight, assign to part of its .data."
-        )
+    def __setitem__(self, key: Any, value: Any) -> None:
+        IMPLEMENTATIONS[setitem](self, key, value)
 
 
 HAS_SHAPE = (np.ndarray, np.generic, NumpyLike)

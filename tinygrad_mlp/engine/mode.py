@@ -36,6 +36,7 @@ recording: ContextVar[bool] = ContextVar("recording", default=True)
 predicting: ContextVar[bool] = ContextVar("predicting", default=False)  # so Dropout is off
 in_step: ContextVar[bool] = ContextVar("in_step", default=False)  # of training, or any `jit` call
 in_rule: ContextVar[bool] = ContextVar("in_rule", default=False)  # a user's, being recorded
+in_vmap: ContextVar[bool] = ContextVar("in_vmap", default=False)  # so one run stands for many
 interpreter: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
 
 

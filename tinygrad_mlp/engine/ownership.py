@@ -15,7 +15,7 @@ from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value
 
 # A writer is a lock. Whoever holds it finds the array whole, and not halfway through an update.
 Writer: TypeAlias = AbstractContextManager[Any]
-_USER: Writer = nullcontext()
+USER: Writer = nullcontext()
 _CHANGEABLE = (np.ndarray, NumpyLike)
 _CHEAPER_TO_COPY = 4096  # bytes
 
@@ -26,9 +26,10 @@ _latest: WeakValueDictionary[object, Array] = WeakValueDictionary()
 class Holder(NumpyLike):
     """The part of a Tensor that holds its array."""
 
-    __slots__ = ("__weakref__", "value", "writer")
+    __slots__ = ("__weakref__", "place", "value", "writer")
     value: Value
     writer: Writer | None
+    place: Any  # among the arrays that NumPy would keep in one memory; unset until it has any
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,12 +45,12 @@ class Holder(NumpyLike):
 
     def _hand_to_user(self) -> Value:
         """The array, after swapping it for a copy that the user may write to."""
-        while self.writer is not _USER:
+        while self.writer is not USER:
             seen = self.value
-            with self.writer or _USER:
+            with self.writer or USER:
                 copy = private_copy(seen)
                 if self.value is seen:  # or another thread has trained on, and must not lose that
-                    self.value, self.writer = copy, _USER
+                    self.value, self.writer = copy, USER
                     return copy
         return self.value
 

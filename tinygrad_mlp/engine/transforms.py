@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.conversions import real_array, value_of
 from tinygrad_mlp.engine.core import Leaf, Node, Origin, Tensor, serials, walk, wrap
-from tinygrad_mlp.engine.dispatch import NotRecordableError, NumpyLike, Value, as_value
+from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value
 from tinygrad_mlp.engine.graph import ancestors, connected, restricted, sources
 from tinygrad_mlp.engine.mode import Transform, recording, transform
 from tinygrad_mlp.engine.ownership import private_copy
@@ -22,39 +22,52 @@ from tinygrad_mlp.engine.trees import Tree, leaves, leaves_like, map_leaves, reb
 Argnums: TypeAlias = int | Sequence[int]
 
 
-def grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Tree]:
+def grad(
+    fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Tree]:
     """The function that gives the gradient of `fn`, which must return a single number.
+
+    With `has_aux`, `fn` returns `(number, anything)`, and the result is `(gradient, anything)`.
 
     >>> tg.grad(lambda p: np.sum(p["w"] ** 2))({"w": np.array([1.0, 3.0])})
     {'w': array([2., 6.])}
     """
-    return lambda *args, **kwargs: _Tape(*_select(fn, argnums, args, kwargs)).gradient()
 
-
-def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., tuple[Any, Tree]]:
-    """Like `grad`, but the function returns `(value, gradient)`."""
-
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        tape = _Tape(*_select(fn, argnums, args, kwargs))
-        return tape.value(), tape.gradient()
+    def differentiated(*args: Any, **kwargs: Any) -> Tree:
+        tape = Tape(*select(fn, argnums, args, kwargs), has_aux)
+        return tape.with_aux(tape.gradient())
 
     return differentiated
 
 
-def vjp(fn: Callable[..., Tree], *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
+def value_and_grad(
+    fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Tree]]:
+    """Like `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`."""
+
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        tape = Tape(*select(fn, argnums, args, kwargs), has_aux)
+        return tape.with_aux(tape.value()), tape.gradient()
+
+    return differentiated
+
+
+def vjp(fn: Callable[..., Tree], *args: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """`fn(*args)`, and a function from a gradient at the output to the gradients of `args`.
+
+    With `has_aux`, the second part of what `fn` returns comes third.
 
     >>> value, pull_back = tg.vjp(np.square, np.array([1.0, 2.0]))
     >>> pull_back(np.array([1.0, 10.0]))
     (array([ 2., 40.]),)
     """
-    tape = _Tape(lambda args: fn(*args), args)
+    tape = Tape(lambda args: fn(*args), args, has_aux)
 
     def pull_back(cotangent: Tree) -> tuple[Tree, ...]:
         seeds = _matching(tape.result, cotangent)
         return tuple(rebuild(args, tape.pull(dict(enumerate(seeds)))))
 
-    return tape.value(), pull_back
+    return (tape.value(), pull_back, tape.aux) if has_aux else (tape.value(), pull_back)
 
 
 def jvp(
@@ -76,36 +89,10 @@ def jvp(
     return value, push_forward(tuple(tangents))[0]
 
 
-def jacobian(fn: Callable[..., Tree], argnums: Argnums = 0) -> Callable[..., Tree]:
-    """The function that gives every partial derivative, shaped `output.shape + input.shape`.
-
-    >>> tg.jacobian(np.square)(np.array([1.0, 2.0]))
-    array([[2., 0.],
-           [0., 4.]])
-    """
-
-    def differentiated(*args: Any, **kwargs: Any) -> Tree:
-        tape = _Tape(*_select(fn, argnums, args, kwargs))
-        blocks = _by_columns(tape) if _is_tall(tape) else _by_rows(tape)
-        return rebuild(tape.result, [rebuild(tape.argument, row) for row in blocks])
-
-    return differentiated
-
-
-def hessian(fn: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Tree]:
-    """The function that gives every second derivative: the Jacobian of the Jacobian.
-
-    >>> tg.hessian(lambda x: x[0] ** 2 * x[1])(np.array([1.0, 3.0]))
-    array([[6., 2.],
-           [2., 0.]])
-    """
-    return jacobian(jacobian(fn, argnums), argnums)
-
-
-class _Tape:
+class Tape:
     """One recorded call of a function of one tree."""
 
-    def __init__(self, fn: Callable[[Tree], Tree], argument: Tree) -> None:
+    def __init__(self, fn: Callable[[Tree], Tree], argument: Tree, has_aux: bool = False) -> None:
         outer_recording, call = recording.get(), transform.get() or Transform(next(serials), [])
         tokens = recording.set(True), transform.set(call)
         try:
@@ -113,6 +100,7 @@ class _Tape:
             began = next(serials)
             # The function gets Tensors of its own, since it may assign to them.
             result = fn(rebuild(argument, [wrap(x.value, x.origin) for x in self.inputs]))
+            result, aux = _pair(result) if has_aux else (result, None)
             self.result = map_leaves(_as_output, result)
         finally:
             recording.reset(tokens[0])
@@ -127,13 +115,24 @@ class _Tape:
         outside = set(behind).difference(self.recorded, self.starts)
         self.between = self._downstream() if outside else None
         self._refuse_lost_gradients(behind, outside, call)
-        # They are still being differentiated, unless they were an inner transform's arguments.
-        is_live = [o.serial < began or getattr(o, "declared", False) for o in outside]
         self.reaches_back = any(isinstance(start, Node) for start in self.starts)
-        self.nested = outer_recording and (self.reaches_back or any(is_live))
+        self.nested = outer_recording and (self.reaches_back or _any_live(outside, began))
+        self.has_aux = has_aux
+        self.aux = aux if aux is None else map_leaves(lambda x: self._handed_out(x, began), aux)
+
+    def _handed_out(self, aux: Any, began: int) -> Any:
+        """An array, unless something outside this call still needs its gradient."""
+        if is_live(aux) and recording.get():
+            used = set(ancestors([aux.origin], since=began)) - self.starts
+            if self.reaches_back or _any_live(used, began):
+                return aux
+        return _release(aux) if isinstance(aux, Tensor) else aux
+
+    def with_aux(self, result: Tree) -> Tree:
+        return (result, self.aux) if self.has_aux else result
 
     def value(self) -> Tree:
-        return self.result if self.nested else map_leaves(_release, self.result)
+        return map_leaves(_as_output if self.nested else _release, self.result)
 
     def gradient(self) -> Tree:
         if not isinstance(self.result, Tensor) or self.result.value.size != 1:
@@ -142,11 +141,11 @@ class _Tape:
                 f"{map_leaves(lambda out: f'shape {out.shape}', self.result)}. "
                 "Sum it, or use tg.jacobian."
             )
-        return rebuild(self.argument, self.pull({0: _unit(self.result.value, 0)}))
+        return rebuild(self.argument, self.pull({0: np.ones(self.result.shape, self.result.dtype)}))
 
     def pull(self, seeds: dict[int, Value]) -> list[Value]:
         """The gradient of each input, given the gradients of some outputs."""
-        nested = recording.get() and (self.nested or any(map(_is_live, seeds.values())))
+        nested = recording.get() and (self.nested or any(map(is_live, seeds.values())))
         roots: dict[Origin, Value] = {}
         for k, seed in seeds.items():
             out, seed = self.outputs[k].origin, seed if nested else value_of(seed)
@@ -208,24 +207,38 @@ def _fresh_input(leaf: Any) -> Tensor:
         )
     # A new origin even for a Tensor: otherwise an inner gradient could not tell its own
     # argument from an outer variable that happens to be the same object.
-    if _is_live(leaf):
+    if is_live(leaf):
         return leaf.copy()  # type: ignore[no-any-return]
     return wrap(real_array(leaf, None, True), Leaf(next(serials), requires_grad=True))
 
 
-def _is_live(value: Any) -> bool:
+def _pair(result: Any) -> tuple[Tree, Tree]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError("With has_aux=True, the function must return a pair: (result, aux).")
+    return result[0], result[1]
+
+
+def _any_live(origins: Iterable[Origin], began: int) -> bool:
+    """Whether any is still being differentiated, unlike the arguments of an inner transform."""
+    return any(origin.serial < began or getattr(origin, "declared", False) for origin in origins)
+
+
+def is_live(value: Any) -> bool:
     return isinstance(value, Tensor) and value.origin.requires_grad
 
 
 def _as_output(leaf: Any) -> Tensor:
-    return leaf if isinstance(leaf, Tensor) else wrap(real_array(leaf, None, False))
+    """A Tensor of our own, which no assignment to `leaf` can change."""
+    if not isinstance(leaf, Tensor):
+        return wrap(real_array(leaf, None, False))
+    return wrap(leaf.value if leaf.writer is None else private_copy(leaf.value), leaf.origin)
 
 
 def _release(value: Value) -> Value:
     return private_copy(value_of(value))
 
 
-def _select(
+def select(
     fn: Callable[..., Any], argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[[Tree], Tree], Tree]:
     """`fn` as a function of the chosen arguments alone, and those arguments."""
@@ -260,44 +273,3 @@ def _matching(outputs: Tree, tree: Tree) -> list[Value]:
             raise ValueError(f"A {role} must have shape {out.shape}, not {seed.shape}.")
         seeds.append(seed.astype(out.dtype))
     return seeds
-
-
-def _by_rows(tape: _Tape) -> list[list[Value]]:
-    """The Jacobian of each output by each input, from a backward walk per output element."""
-    blocks = []
-    for k, out in enumerate(tape.outputs):
-        rows = [tape.pull({k: _unit(out.value, element)}) for element in range(out.size)]
-        blocks.append(
-            [_stacked([row[j] for row in rows], out, x) for j, x in enumerate(tape.inputs)]
-        )
-    return blocks
-
-
-def _unit(like: Value, element: int) -> Value:
-    unit = np.zeros(like.shape, like.dtype)
-    unit.flat[element] = 1
-    return unit
-
-
-def _stacked(rows: list[Value], out: Tensor, x: Tensor) -> Value:
-    is_plain = not any(isinstance(row, NumpyLike) for row in rows)
-    return (np.array(rows, x.dtype) if is_plain else np.stack(rows)).reshape(out.shape + x.shape)
-
-
-def _is_tall(tape: _Tape) -> bool:
-    """Whether going by columns takes fewer walks. A user's rule may not work on Tensors."""
-    rows, columns = (sum(t.size for t in tensors) for tensors in (tape.outputs, tape.inputs))
-    return rows > 2 * columns + 4 and all(node.op.is_built_in for node in tape.recorded)
-
-
-def _by_columns(tape: _Tape) -> list[list[Value]]:
-    """The same as `_by_rows`, as the transposed Jacobian of the backward pass; compare `jvp`."""
-    anywhere = [np.ones(out.shape, out.dtype) for out in tape.outputs]
-    transposed = _by_rows(_Tape(lambda seeds: tape.pull(dict(enumerate(seeds))), anywhere))
-    return [
-        [
-            np.moveaxis(column[k], range(x.ndim), range(-x.ndim, 0)).astype(x.dtype)
-            for column, x in zip(transposed, tape.inputs, strict=True)
-        ]
-        for k in range(len(tape.outputs))
-    ]

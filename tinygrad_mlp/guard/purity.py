@@ -43,7 +43,9 @@ _PURE_BUILTINS = """abs all any bool bytes callable chr complex dict divmod enum
     repr reversed round set slice sorted str sum super tuple type zip NotImplemented"""
 _IMPURE_IN_NUMPY = """load loadtxt genfromtxt fromfile fromregex memmap save savetxt savez info test
     savez_compressed seterr geterr seterrcall geterrcall setbufsize set_printoptions datetime64"""
-_PURE_FOLDERS = tuple(LIBRARY + name + os.sep for name in ("engine", "ops", "nn", "staging"))
+_PURE_FOLDERS = tuple(
+    LIBRARY + name + os.sep for name in ("engine", "ops", "batching", "nn", "staging")
+)
 _PURE_PACKAGES = ("numpy.fft", "numpy.polynomial", "scipy.special", "scipy.linalg", "scipy.sparse")
 _PLUMBING = ("collections", "_collections_abc", "contextlib", "dataclasses", "enum", "functools")
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)

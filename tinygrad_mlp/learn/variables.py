@@ -11,6 +11,7 @@ from typing import Any
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.objects import Attribute, Parts, parts, reachable
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.ops.views import is_stale
 
 _MOST_KEYS = 3  # in a name such as `layers[0].weight`
 _MOST_PARTS = 1000  # of one container; anything longer is data
@@ -28,7 +29,7 @@ def named_within(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     def inside(thing: Any) -> Parts:
         if thing is variables:
             return [(Attribute(name), value) for name, value in thing.items() if is_chosen(name)]
-        if isinstance(thing, Tensor | FunctionType):
+        if isinstance(thing, Tensor | FunctionType) or is_stale(thing):
             return ()
         weights = thing.named_tensors().items() if isinstance(thing, Module) else ()
         found = [*((Attribute(name), weight) for name, weight in weights), *parts(thing)]
@@ -39,7 +40,8 @@ def named_within(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for path, thing in islice(reachable(variables, inside, nearest_first=True), 1, None):
         if path.depth > _MOST_KEYS:
             return
-        yield str(path).removeprefix("."), thing
+        if not is_stale(thing):  # its values are not worked out yet, and may never be needed
+            yield str(path).removeprefix("."), thing
 
 
 @lru_cache(256)

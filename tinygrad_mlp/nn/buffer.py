@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_mlp.engine.conversions import value_of
+from tinygrad_mlp.engine.conversions import refuse_effect_in_vmap, value_of
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Value, as_value
+from tinygrad_mlp.engine.ownership import Writer
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Any, Value], Any]:
@@ -51,6 +52,16 @@ class Buffer(Tensor):
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
     __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
     __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
+
+    def hold(self, value: Value, writer: Writer | None = None) -> None:
+        refuse_effect_in_vmap(
+            "Changing a Buffer, as Dropout, Random and BatchNorm do in training,",
+            "Call model.eval() first, or draw the noise outside and map over it too",
+        )
+        super().hold(value, writer)
+
+    def become(self, new: Value) -> None:
+        self.data = new
 
     def conforming(self, data: Any, role: str) -> Value:
         value = as_value(value_of(data))

@@ -5,6 +5,8 @@ Importing a family registers it with NumPy's dispatch. Begin with essentials.py.
 
 from tinygrad_mlp.ops import (  # noqa: F401
     activations,
+    assignment,
+    blanks,
     determinants,
     editing,
     einsum,

@@ -60,7 +60,7 @@ absolute = ufunc_op(np.absolute, _absolute_rule)
 def _power_base_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
     # x**0 is constant, but the formula y * x**(y - 1) would make it 0 * inf at x = 0.
     if isinstance(y, int | float):
-        return grad * y * (x if y == 2 else x ** (y - 1)) if y else np.zeros_like(grad)
+        return grad * y * (x if y == 2 else x ** (y - 1)) if y else np.zeros(grad.shape, grad.dtype)
     y = y.astype(out.dtype)
     return grad * y * x ** np.where((x == 0) & (y == 0), 1, y - 1)
 
@@ -132,14 +132,17 @@ def _select(condlist: Any, choicelist: Any, default: Value = 0) -> Value:
     return chosen
 
 
-@implements(np.copy, np.positive, np.real)
+@implements(np.copy, np.positive)
 def _copy(a: Value) -> Value:
     return copy(a)
 
 
+implements(np.real)(lambda val: val)
+
+
 @implements(np.astype)
 def _astype(x: Value, dtype: DTypeLike, *, copy: bool = True) -> Value:
-    return cast(x, dtype=np.dtype(dtype))
+    return x if not copy and x.dtype == dtype else cast(x, dtype=np.dtype(dtype))
 
 
 @implements(np.clip)

@@ -13,10 +13,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, as_float, as_value, implements
 from tinygrad_mlp.engine.patches import Patch
 from tinygrad_mlp.engine.sums import accumulator
+from tinygrad_mlp.ops import views
 from tinygrad_mlp.ops.define import JoiningOp, op
+from tinygrad_mlp.ops.masks import Selection
 from tinygrad_mlp.ops.shapes import along, flat_unless
 
 
@@ -102,8 +105,54 @@ scatter_add = JoiningOp(
 
 @implements(operator.getitem)
 def _getitem(x: Value, key: Any) -> Value:
+    key, arrays = parsed(key)
+    if arrays and not all(map(_stands_for_a_number, arrays)):
+        return _gathered(x, key, arrays)
+    numbers = arrays and [*map(_frozen, arrays)]
+
+    def recipe(positions: Value) -> Value:
+        return positions_at(positions, key, numbers)
+
+    if views.is_stale(x):
+        return views.picked(x, recipe, _gives_view(key, recipe(x.place.positions).shape))
+    out = index(x, *arrays, key=key)
+    return views.as_view(out, x, recipe) if _gives_view(key, out.shape) else out
+
+
+def _gathered(x: Value, key: Key, arrays: list[Value]) -> Value:
+    first, is_traced = arrays[0], any(map(views.is_traced, arrays))
+    if is_traced and len(key) == 1 and first.dtype == bool and x.shape[: first.ndim] == first.shape:
+        return Selection(x.copy(), first.copy(), lambda: index(x, first, key=key))
+    if views.is_stale(x) and not is_traced:
+        return views.picked(x, lambda positions: positions_at(positions, key, arrays), False)
+    return index(x, *arrays, key=key)
+
+
+def _stands_for_a_number(array: Value) -> bool:
+    """Such as the result of argmax, which in NumPy is a scalar, and so picks a view."""
+    return isinstance(array, NumpyLike) and not array.shape and array.dtype != bool
+
+
+def _frozen(number: Value) -> Value:
+    return value_of(number).unshared() if views.is_traced(number) else int(number)
+
+
+def _gives_view(key: Key, shape: tuple[int, ...]) -> bool:
+    return bool(shape or Ellipsis in key) and bool not in map(type, key)
+
+
+def positions_at(positions: Value, key: Key, arrays: Sequence[Value]) -> Value:
+    """`positions[key]`, where neither needs a gradient but either may be traced."""
+    arrays = [*map(value_of, arrays)]
+    if any(map(views.is_traced, arrays)):
+        return index(positions, *arrays, key=key)
+    return positions[fill(key, iter(arrays))]
+
+
+def parsed(key: Any) -> tuple[Key, list[Value]]:
+    """`key` in Python's own integers, with a slot for each index array; and those arrays."""
     if type(key) is int:  # as in every loop over a Tensor
-        return index(x, key=(key,))
+        return (key,), []
     parts: list[Any] = []
     arrays = []
     for part in key if isinstance(key, tuple) else (key,):
@@ -117,7 +166,7 @@ def _getitem(x: Value, key: Any) -> Value:
         else:
             parts.append(Slot.ARRAY)
             arrays.append(_index_array(part))
-    return index(x, *arrays, key=tuple(parts))
+    return tuple(parts), arrays
 
 
 def _index_array(indices: Any) -> Value:
@@ -233,7 +282,8 @@ diagonal = op("diagonal", _diagonal_of_matrices, _diagonal_rule, picks_elements=
 def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     if (a.ndim, axis1, axis2) != (2, 0, 1):
         a = np.moveaxis(a, (axis1, axis2), (-2, -1))
-    return diagonal(a, offset=operator.index(offset))
+    out = diagonal(a, offset=operator.index(offset))
+    return views.as_view(out, a, lambda array: np.diagonal(array, offset, -2, -1))
 
 
 @implements(np.trace)

@@ -87,18 +87,12 @@ def _from_shape_alone(function: Callable[..., Any]) -> None:
     implements(function)(lambda a, *args, **kwargs: function(_blank(a), *args, **kwargs))
 
 
-for _query in (np.size, np.zeros_like, np.ones_like, np.empty_like, np.iscomplexobj, np.isrealobj):
+for _query in (np.size, np.iscomplexobj, np.isrealobj):
     _from_shape_alone(_query)
 for _places in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
     _from_shape_alone(_places)
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-
-
-@implements(np.full_like)
-def _full_like(a: Value, fill_value: Value, dtype: Any = None, *, shape: Any = None) -> Value:
-    fill = as_value(fill_value).astype(a.dtype if dtype is None else dtype)
-    return np.broadcast_to(fill, a.shape if shape is None else shape).copy()
 
 
 @implements(np.result_type)

@@ -52,7 +52,7 @@ def _meshgrid(
 @implements(np.polyval)
 def _polyval(p: Value, x: Value) -> Value:
     x = as_value(x)
-    total = np.zeros_like(x)
+    total = np.zeros(x.shape, x.dtype)
     for coefficient in as_value(p):  # Horner's rule
         total = total * x + coefficient
     return total

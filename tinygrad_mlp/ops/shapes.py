@@ -10,21 +10,24 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import NumpyLike, Value, as_value, implements
 from tinygrad_mlp.engine.trees import leaves
-from tinygrad_mlp.ops.define import JoiningOp, op
+from tinygrad_mlp.ops.define import JoiningOp
+from tinygrad_mlp.ops.views import MaybeViewOp, ViewOp
 
-reshape = op(
+reshape = MaybeViewOp(
     "reshape",
     lambda x, shape: x.reshape(shape),
     lambda grad, out, x, shape: grad.reshape(x.shape),
     primitive=True,
 )
-transpose = op(
+transpose = ViewOp(
     "transpose",
     lambda x, axes: x.transpose(axes),
     lambda grad, out, x, axes: grad.transpose([axes.index(axis) for axis in range(len(axes))]),
     primitive=True,
 )
-broadcast_to = op("broadcast_to", np.broadcast_to, lambda grad, out, x, shape: grad, primitive=True)
+broadcast_to = ViewOp(
+    "broadcast_to", np.broadcast_to, lambda grad, out, x, shape: grad, primitive=True
+)
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:

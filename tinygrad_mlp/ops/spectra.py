@@ -72,7 +72,7 @@ def _eigh_parts(packed: Value, n: int) -> EighResult:
 
 def _eigh_rule(grad: Value, out: Value, a: Value) -> Value:
     if not a.size:
-        return np.zeros_like(a)
+        return np.zeros(a.shape, a.dtype)
     n = a.shape[-1]
     (w, v), (d_w, d_v) = _eigh_parts(out, n), unpack(grad, [(1, n), (n, n)])
     inner = _within_basis(w[..., None, :], d_w, v.mT @ d_v, _are_used(grad, d_w, d_v))
@@ -106,7 +106,7 @@ def _svd_parts(packed: Value, a: Value, full_matrices: bool) -> SVDResult:
 
 def _svd_rule(grad: Value, out: Value, a: Value, full_matrices: bool) -> Value:
     if not a.size:
-        return np.zeros_like(a)
+        return np.zeros(a.shape, a.dtype)
     u, s, vh = _svd_parts(out, a, full_matrices)
     d_u, d_s, d_vh = unpack(grad, _svd_shapes(a, full_matrices))
     s, d_s = s[..., None, :], d_s[..., None, :]

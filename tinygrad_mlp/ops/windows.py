@@ -14,6 +14,7 @@ from tinygrad_mlp.engine.patches import dense
 from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.indexing import Picked
 from tinygrad_mlp.ops.shapes import along
+from tinygrad_mlp.ops.views import ViewOp
 
 
 def _runs(x: Value, axis: int, length: int) -> list[tuple[Any, ...]]:
@@ -41,7 +42,7 @@ def _windows_rule(grad: Value, out: Value, x: Value, axis: int, window_shape: in
     )
 
 
-windows = op(
+windows = ViewOp(
     "sliding_window_view",
     _windows,
     _windows_rule,

@@ -28,6 +28,9 @@ class Number(Tracer):
     def number(self) -> Any:
         return self.example.item()
 
+    def unshared(self) -> Tracer:
+        return self  # a number never changes
+
     __hash__ = None  # type: ignore[assignment]  # a lookup by it would go by identity
 
     def __format__(self, spec: str) -> str:

@@ -23,6 +23,7 @@ from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.learn.derive.arguments import Arguments
 from tinygrad_mlp.learn.variables import is_chosen, named_within
 from tinygrad_mlp.ops.define import OPS
+from tinygrad_mlp.ops.views import is_stale
 
 _WELL_NAMED = (LIBRARY + "ops", LIBRARY + "nn")  # whose variables make good names
 
@@ -167,7 +168,9 @@ class AnnotatedTracing(Tracing):
     def _read_names(self, frame: FrameType) -> None:
         code = frame.f_code
         for name, value in frame.f_locals.items():
-            if not isinstance(tracer := value_of(value), Tracer) or not is_chosen(name):
+            if is_stale(value) or not is_chosen(name):  # a look would make it run ops
+                continue
+            if not isinstance(tracer := value_of(value), Tracer):
                 continue
             if not is_library_file(code.co_filename):
                 self.notes.names.setdefault(tracer.symbol, name)
