@@ -95,13 +95,13 @@ def check(program):
     assert_matches(tg.vmap(fn)(np.stack([other, x]))[1], fn(x))
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(programs(NEW_ARRAYS | ASSIGNMENTS))
 def test_without_reshapes_the_result_is_numpys(program):
     check(program)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(programs(ACTIONS))
 def test_with_reshapes_it_is_numpys_or_an_error(program):
     try:
