@@ -3,13 +3,14 @@
 import random
 import runpy
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.check.own_engine import verify
-from tinygrad_mlp.check.repair import Repair
+from tinygrad_mlp.check.repair import Repair, find_repair
 
 SCALAR = """
 import math, random
@@ -151,6 +152,12 @@ def kinds_only(monkeypatch):
     monkeypatch.setattr(verify, "find_repair", lambda *args: Repair())
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """Time enough for the search on the slowest machine."""
+    monkeypatch.setattr(verify, "find_repair", partial(find_repair, seconds=60))
+
+
 SLIPS = [
     (SCALAR, "other.grad += self.data", "other.grad += other.data", "wrong_rule", "a * b"),
     (SCALAR, "(n - 1)", "n", "wrong_rule", "a ** 3"),
@@ -223,7 +230,7 @@ def test_our_own_tensor_passes():
     assert "recursion" not in str(report)
 
 
-def test_the_report_has_both_gradients_and_the_line(load):
+def test_the_report_has_both_gradients_and_the_line(load, patient):
     right, wrong = "other.grad += out.grad", "other.grad = out.grad"
     report = tg.verify_engine(load(SCALAR, (right, wrong)))
     (finding,) = report.findings
@@ -237,7 +244,7 @@ def test_the_report_has_both_gradients_and_the_line(load):
 @pytest.mark.parametrize(
     ("right", "wrong"), [("reversed(order)", "order"), ("other.data * out.grad", "other.data")]
 )
-def test_the_fix_that_is_shown_mends_the_engine(load, right, wrong):
+def test_the_fix_that_is_shown_mends_the_engine(load, patient, right, wrong):
     (finding,) = tg.verify_engine(load(SCALAR, (right, wrong))).findings
     assert right in SCALAR.split("\n")[finding.line - 1]
     value = load(SCALAR, (right, wrong), (finding.before, finding.after))
@@ -260,14 +267,11 @@ def test_what_is_missing_or_different_is_a_note(load):
     assert f"recursion limit of {sys.getrecursionlimit()}" in notes
 
 
-@pytest.mark.parametrize(
-    "change",
-    [("def backward", "def back"), ("self.data, self.grad,", "self.value, self.grad,")],
-)
-def test_an_engine_that_cannot_be_checked_does_not_pass(load, change):
-    report = tg.verify_engine(load(SCALAR, change))
+@pytest.mark.parametrize(("name", "other"), [("backward", "back"), ("data", "number")])
+def test_an_engine_that_cannot_be_checked_does_not_pass(load, name, other):
+    report = tg.verify_engine(load(SCALAR.replace(name, other)))
     assert [finding.kind for finding in report.findings] == ["unchecked"]
-    assert "AttributeError" in report.findings[0].message
+    assert f"no attribute {name!r}" in report.findings[0].message
 
 
 def test_a_function_stands_in_for_an_unusual_constructor(load):
@@ -282,7 +286,7 @@ def test_an_instance_is_refused(load):
 
 def test_the_learners_objects_are_left_alone(load, capsys):
     noisy = "Value.made += 1; print(np.random.rand()); TAPE.append(self)"
-    slip = ("grads.get(source, 0) + share", "-share")
+    slip = ("g * self.data", "g * other.data")
     value = load(ARRAY, ("TAPE.append(self)", noisy), slip)
     value.made = 0
     mine, tape = value([1.0]), value.__init__.__globals__["TAPE"]

@@ -65,7 +65,8 @@ def attempt(engine: Engine, question: Question) -> Trial:
     case = question.case
     try:
         out, leaves = engine.forward(case.text, question.inputs)
-        value, _ = numbers(out), out.backward
+        _ = out.data, out.backward  # a method that returns a plain number is no op
+        value = numbers(out)
     except Exception as error:
         return Trial(question, "absent", error)
     true_value, true = question.truth

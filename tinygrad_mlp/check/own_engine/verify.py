@@ -77,7 +77,7 @@ def verify_engine(engine: Callable[..., Any]) -> Report:
         ]
     if sum(row.verdict == "WRONG" for row in rows) > len(causes):
         notes.insert(0, "The other wrong rows may follow from this. Mend it, and check again.")
-    return Report(rows, findings, notes, "autodiff", repair.patch if len(causes) == 1 else "")
+    return Report(rows, findings, notes, "autodiff", repair.patch)
 
 
 @cache
@@ -148,7 +148,7 @@ def _fault(engine: Engine, trial: Trial, trials: Sequence[Trial]) -> str:
             return "chain" if case.fault == "chain" else "sum"
     if engine.shape and re.search(r"^3 | [-+*/] 3", case.op) and "broadcast" in str(trial.error):
         return "broadcast"
-    if case.fault == "chain":
+    if case.fault == "chain" or (case.fault == "sum" and trial.error):
         return "link" if trial.is_starved else "rule"
     return "no rule" if case.fault == "rule" and trial.is_starved else case.fault
 
