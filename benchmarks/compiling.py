@@ -67,11 +67,15 @@ def _one_fit(*run):
     return time.perf_counter() - start, history.backend
 
 
-def _seconds_before_first_step(work, epochs):
-    """The time to the end of the first epoch, less that of an ordinary epoch."""
+def _epoch_seconds(work, epochs):
     fit, times = _new_fit(work, epochs), [time.perf_counter()]
     fit(callback=lambda history: times.append(time.perf_counter()))
-    first, *later = np.diff(times)
+    return np.diff(times)
+
+
+def _seconds_before_first_step(work, epochs):
+    """The time to the end of the first epoch, less that of an ordinary epoch."""
+    first, *later = np.min([_epoch_seconds(work, epochs) for _ in range(9)], axis=0)
     return first - statistics.median(later)
 
 
@@ -79,7 +83,7 @@ def _repeated(work, epochs):
     turns = [[_one_fit(work, epochs, name) for name in ("auto", "native")] for _ in range(10)]
     (auto, backend), (native, _) = map(min, zip(*turns[1:], strict=True))
     on_numpy = min(_one_fit(work, epochs, "numpy")[0] for _ in range(2))
-    before = min(_seconds_before_first_step(work, epochs) for _ in range(9))
+    before = _seconds_before_first_step(work, epochs)
     return on_numpy * 1e3, backend, auto * 1e3, native * 1e3, auto / native, before * 1e3
 
 

@@ -61,8 +61,9 @@ def autoencoder(rng):
 
 
 def derivatives(rng):
-    """A network solves u'' = f with u(-1) = u(1) = 0. An epoch is 100 steps on all the points."""
-    x, sizes = np.linspace(-1, 1, 128, dtype=np.float32)[:, None], (1, 32, 32, 1)
+    """A network solves u'' = f with u(0) = u(1) = 0. An epoch is 100 steps on all the points."""
+    # On a symmetric interval the biases' gradients would be rounding noise, which Adam magnifies.
+    x, sizes = np.linspace(0, 1, 128, dtype=np.float32)[:, None], (1, 32, 32, 1)
     data = {"x": x, "forcing": -(np.pi**2) * np.sin(np.pi * x), "ends": x[[0, -1]]}
     return Problem(weights=_dense(rng, *sizes), sizes=sizes, steps=100, epochs=8, **data)
 
