@@ -11,10 +11,10 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 
 from tinygrad_mlp.engine.dispatch import Array, Value
 from tinygrad_mlp.estimators.base import BaseMLP
-from tinygrad_mlp.estimators.objectives import multilabel_log_loss, subset_accuracy
+from tinygrad_mlp.estimators.objectives import subset_accuracy
 from tinygrad_mlp.estimators.settings import FUNCTION, Rule, one_of
 from tinygrad_mlp.estimators.solvers import Problem
-from tinygrad_mlp.nn.losses import class_weights, softmax_cross_entropy
+from tinygrad_mlp.nn.losses import class_weights, multilabel_log_loss, softmax_cross_entropy
 from tinygrad_mlp.ops.activations import sigmoid, softplus
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
 from tinygrad_mlp.train.step import Loss

@@ -1,4 +1,4 @@
-"""Losses and scores on the scale that scikit-learn's MLP gives them."""
+"""The penalty and the validation scores of scikit-learn's MLP."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,28 +8,7 @@ from sklearn.metrics import r2_score
 
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.guard import assume_pure
-from tinygrad_mlp.nn.losses import mse, sigmoid_cross_entropy
 from tinygrad_mlp.train.step import Loss
-
-
-@assume_pure
-def half_squared_error(outputs: Value, targets: Value, reduction: str = "mean") -> Value:
-    return 0.5 * mse(outputs, targets, reduction)
-
-
-@assume_pure
-def half_poisson_deviance(log_rates: Value, counts: Value, reduction: str = "mean") -> Value:
-    counts = counts.astype(log_rates.dtype)
-    log_counts = np.log(np.where(counts > 0, counts, 1))
-    losses = counts * (log_counts - log_rates) - counts + np.exp(log_rates)
-    return losses if reduction == "none" else losses.mean()
-
-
-@assume_pure
-def multilabel_log_loss(logits: Value, labels: Value, reduction: str = "mean") -> Value:
-    """Summed over a row's labels, where `sigmoid_cross_entropy` would take their mean."""
-    return logits.shape[1] * sigmoid_cross_entropy(logits, labels, reduction)
 
 
 def r2_of_log_rates(log_rates: Array, counts: Array, sample_weight: Any = None) -> float:

@@ -12,15 +12,11 @@ from sklearn.utils.metaestimators import available_if
 
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.estimators.base import BaseMLP
-from tinygrad_mlp.estimators.objectives import (
-    half_poisson_deviance,
-    half_squared_error,
-    r2_of_log_rates,
-)
+from tinygrad_mlp.estimators.objectives import r2_of_log_rates
 from tinygrad_mlp.estimators.settings import FLAG, FUNCTION, Rule, one_of
 from tinygrad_mlp.estimators.solvers import Problem
 from tinygrad_mlp.nn.data import require_exact
-from tinygrad_mlp.nn.losses import huber, mae
+from tinygrad_mlp.nn.losses import half_poisson_deviance, half_squared_error, huber, mae
 from tinygrad_mlp.train.step import Loss
 
 _LOSSES: dict[str, Loss] = {

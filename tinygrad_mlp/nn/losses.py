@@ -118,6 +118,25 @@ def huber(
     return _reduce(capped * (error - 0.5 * capped), reduction, sample_weight)
 
 
+# Three losses on the scale that scikit-learn gives them, for the estimators.
+
+
+def half_squared_error(outputs: Value, targets: Value, reduction: str = "mean") -> Value:
+    return 0.5 * mse(outputs, targets, reduction)
+
+
+def half_poisson_deviance(log_rates: Value, counts: Value, reduction: str = "mean") -> Value:
+    counts = counts.astype(log_rates.dtype)
+    log_counts = np.log(np.where(counts > 0, counts, 1))
+    losses = counts * (log_counts - log_rates) - counts + np.exp(log_rates)
+    return losses if reduction == "none" else losses.mean()
+
+
+def multilabel_log_loss(logits: Value, labels: Value, reduction: str = "mean") -> Value:
+    """Summed over a row's labels, where `sigmoid_cross_entropy` would take their mean."""
+    return logits.shape[1] * sigmoid_cross_entropy(logits, labels, reduction)
+
+
 CROSS_ENTROPIES = (softmax_cross_entropy, sigmoid_cross_entropy)
 LOSSES = (*CROSS_ENTROPIES, mse, mae, huber)
 
