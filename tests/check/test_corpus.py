@@ -13,6 +13,7 @@ from cells import typed
 
 import tinygrad_mlp as tg
 
+BY_NUMBERS = ("sign", "scale", "transposed", "shape", "penalty", "zero", "nonfinite")
 ONE_SLIP = list(corpus.with_one_slip())
 
 
@@ -33,7 +34,7 @@ def outcome(program):
 def test_each_slip_is_caught_and_not_misnamed_by_the_numbers_alone(slip):
     outcomes = Counter(map(outcome, sample_of(slip)))
     assert set(outcomes) <= {"named", "unknown", "passed"}
-    assert outcomes["named"] or outcomes["unknown"]
+    assert outcomes["named"] or (outcomes["unknown"] and corpus.SLIPS[slip] not in BY_NUMBERS)
 
 
 @pytest.mark.parametrize("slip", corpus.SLIPS)
@@ -43,7 +44,7 @@ def test_each_slip_is_named_and_mended(slip):
     for program in islice(harmful, 2):
         report = program.check(tg)
         assert corpus.outcome(program, report) == "named"
-        assert report.patch or slip in ("overflow", "never computed")
+        assert report.patch
 
 
 def test_a_slip_behind_dead_units_is_found_at_other_weights():

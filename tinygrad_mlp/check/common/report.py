@@ -117,6 +117,8 @@ class Report:
         )
 
     def _headline(self) -> str:
+        if {finding.kind for finding in self.findings} == {"unchecked"}:
+            return "The gradient could not be checked."
         return f"The gradient is {'right' if self.ok else 'wrong'} (checked by {self.method})."
 
     def _remarks(self) -> list[tuple[str, str, str]]:

@@ -35,9 +35,10 @@ class Glimpse(NamedTuple):
     sample: Array = np.zeros(0)
 
     @classmethod
-    def of(cls, value: Any) -> Glimpse:
+    def of(cls, value: Any, name: str = "") -> Glimpse:
         if isinstance(value, int | np.integer) and not isinstance(value, bool):
-            return cls("whole", (), np.array([value], float))
+            is_amount = name.endswith((".grad", ".data"))  # it starts at 0 or 1, but is no index
+            return cls("real" if is_amount else "whole", (), np.array([value], float))
         if isinstance(value, float | np.floating | np.bool_ | bool):
             return cls("real", (), np.array([value], float))
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -97,7 +98,7 @@ class Statement:
         """What was in scope at every visit."""
         scopes = [visit.scope for visit in self.visits]
         names = [name for name in scopes[0] if all(name in scope for scope in scopes)]
-        return {name: [Glimpse.of(scope[name]) for scope in scopes] for name in names}
+        return {name: [Glimpse.of(scope[name], name) for scope in scopes] for name in names}
 
     def oddity(self, name: str) -> float:
         """How odd it would be to use a variable here. One that is never read is being missed."""
@@ -192,7 +193,9 @@ class _Observer:
     def see(self, k: int, value: Any) -> Any:
         statement, node = self.watched[k]
         if statement.current and node not in statement.current.values:
-            statement.current.values[node] = Glimpse.of(value)
+            is_added = isinstance(statement.node, ast.AugAssign) and node is statement.node.value
+            named = statement.node.target if is_added else node  # type: ignore[attr-defined]
+            statement.current.values[node] = Glimpse.of(value, f".{getattr(named, 'attr', '')}")
         return value
 
     def instrumented(self, function: Function) -> ast.Module:
@@ -203,6 +206,10 @@ class _Observer:
             if isinstance(node, ast.Attribute | ast.Subscript) and _only_fetches(node)
             if "\n" not in (text := source.of(node))
         }
+
+        # A closure sees only what it mentions, and what it fails to mention may be its mistake.
+        outer = [*function.code.co_varnames, *function.code.co_cellvars]
+        (mention,) = ast.parse(f"0 if 1 else [{', '.join(outer)}]").body
 
         def call(method: str, statement: Statement, node: ast.AST, *args: Any) -> ast.Call:
             self.watched.append((statement, node))
@@ -225,6 +232,8 @@ class _Observer:
             if begins:
                 statement = Statement(function, node)
             copy: Any = type(node)(**{k: rewritten(v, statement) for k, v in ast.iter_fields(node)})
+            if isinstance(node, ast.FunctionDef) and source.span(node)[0] > len(function.head):
+                copy.body.append(mention)
             if statement and isinstance(node, ast.expr) and _has_value(node, parent):
                 statement.expressions.append(node)
                 copy = call("see", statement, node, copy)

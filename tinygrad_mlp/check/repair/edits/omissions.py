@@ -134,7 +134,7 @@ class Omissions(Expression):
             if min(a, b) < 0 or len(names) < 10:
                 yield plus(4.2 + a + b, f"{first} * {second}")
         for term in matrix_products(self.statement, shape):
-            yield plus(3.9, term)
+            yield plus(3.9 if self.value.sample.any() else 1.9, term)  # zeros may be a stub
 
 
 def matrix_products(statement: Statement, shape: tuple[int, ...]) -> Iterator[str]:
