@@ -119,11 +119,10 @@ def _slip(
     ):
         spans = {node: before.function.source.span(node) for node in before.expressions}
         around = [node for node, (a, b) in spans.items() if a <= edit.span[0] and edit.span[1] <= b]
-        was_constant = around and all(
-            (value and (value.sample == 1).all())
-            or (value and slip == "wrong_condition" and not value.sample.any())
-            for value in before.values(around[0])
-        )
+        # A factor of 1, or a mask that lets everything through, is no derivative at all.
+        idle = (0, 1) if slip == "wrong_condition" else (1,)
+        samples = [value.sample for node in around[:1] for value in before.values(node) if value]
+        was_constant = any(np.unique(np.concatenate([[], *samples])).tolist() == [x] for x in idle)
         if was_constant:
             return "missing_derivative", new[0]
         if old and old[0] == new[0] and (slip in _OF_AN_ARGUMENT or slip == "wrong_derivative"):

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.check.common.backup import members
 from tinygrad_mlp.check.repair.source import Function
 from tinygrad_mlp.engine.dispatch import Array
-from tinygrad_mlp.engine.objects import attributes
 from tinygrad_mlp.engine.sites import Site, is_users_file
 
 _HOOK = "__observer__"
@@ -308,7 +308,7 @@ def _parts(value: Any, indices: dict[str, int]) -> Iterator[tuple[str, Any]]:
             if -len(value) <= k < len(value)
         )
     elif not isinstance(value, ModuleType | type | FunctionType | MethodType | np.ndarray):
-        yield from ((f".{name}", part) for name, part in attributes(value).items())
+        yield from ((f".{name}", part) for name, part in members(value) if "__" not in name)
         for name, method in vars(type(value)).items():
             if isinstance(method, FunctionType | staticmethod) and not name.startswith("__"):
                 yield f".{name}", method.__get__(value)
