@@ -106,8 +106,7 @@ def _slip(
     if slip in ("missing_derivative", "derivative_of_error", "scale", "not_accumulated"):
         return slip, edit.subject
     if slip == "missing_factor" and edit.subject in before.variables:
-        sample = before.variables[edit.subject][0].sample
-        if len(np.unique(sample)) == 2 and not sample.all():
+        if before.variables[edit.subject][0].is_mask:
             return "missing_derivative", f"the mask {edit.subject}"
         if new := _derivative_around(after, span, edit.subject):
             return "missing_derivative", new[0]

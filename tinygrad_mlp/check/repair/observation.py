@@ -48,6 +48,11 @@ class Glimpse(NamedTuple):
             return cls("function")
         return cls(type(value).__name__)
 
+    @property
+    def is_mask(self) -> bool:
+        """Whether it holds zeros and one other number, as for dropout."""
+        return len(np.unique(self.sample)) == 2 and not self.sample.all()
+
 
 @dataclass
 class Visit:

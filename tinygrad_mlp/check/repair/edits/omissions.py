@@ -88,7 +88,10 @@ class Omissions(Expression):
             )
         for oddity, name in self.variables(broadcast=True):
             if self.statement.variables[name][0].shape or not self.value.shape:
-                yield self.becomes(1.8 + oddity, f"{x} * {name}", "missing_factor", name)
+                is_mask = self.statement.variables[name][0].is_mask
+                yield self.becomes(
+                    1.3 if is_mask else 1.8 + oddity, f"{x} * {name}", "missing_factor", name
+                )
                 yield self.becomes(2.6 + oddity, f"{x} / {name}", "missing_factor", f"1 / {name}")
                 yield self.becomes(3.2 + oddity, f"{x} * {name} * {AMOUNT}", "missing_factor", name)
         for (a, first), (b, second) in combinations(names, 2) if len(names) < 16 else ():
