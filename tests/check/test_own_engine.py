@@ -286,7 +286,7 @@ def test_an_instance_is_refused(load):
 
 def test_the_learners_objects_are_left_alone(load, capsys):
     noisy = "Value.made += 1; print(np.random.rand()); TAPE.append(self)"
-    slip = ("g * self.data", "g * other.data")
+    slip = ("0) + share", "0) - share")
     value = load(ARRAY, ("TAPE.append(self)", noisy), slip)
     value.made = 0
     mine, tape = value([1.0]), value.__init__.__globals__["TAPE"]
