@@ -1,6 +1,6 @@
 """Find mislabelled rows by the size of each one's own gradient.
 
-The network is plain NumPy, written for one row. `vmap` of `grad` gives every row's gradient at once.
+The network is plain NumPy, written for one row. `vmap` of `grad` gives all their gradients.
 """
 
 from typing import Any

@@ -83,6 +83,15 @@ def test_outside_transforms_plus_equals_makes_a_new_tensor():
     assert (t.tolist(), old.tolist()) == ([3, 3], [1, 2])
 
 
+def test_inside_one_it_changes_a_tensor_that_was_made_there():
+    def fn(x):
+        total = alias = tg.Tensor(np.zeros(2))
+        total += x
+        return alias.sum()
+
+    assert tg.grad(fn)(np.ones(2)).tolist() == [1, 1]
+
+
 def test_a_reshape_is_refused_only_where_it_matters():
     t = tg.Tensor(np.zeros((2, 2)))
     flat, first = t.ravel(), t[0].reshape(2, 1)
@@ -103,6 +112,8 @@ def test_assigning_a_tensor_to_an_ndarray_says_what_to_write():
     with pytest.raises((tg.NotRecordableError, ValueError)) as raised:  # NumPy wraps this one
         np.zeros(2)[0] = t[0]
     assert "zeros_like" in str(raised.value.__cause__ or raised.value)
+    with pytest.raises(tg.TraceError, match="zeros_like"):
+        tg.vmap(lambda x: np.zeros(2).__setitem__(0, x))(np.ones(3))
 
 
 def test_what_a_transform_returns_is_the_callers_to_assign_to():

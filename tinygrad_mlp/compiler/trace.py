@@ -112,7 +112,10 @@ class Tracer(NumpyLike):
         refuse("a branch on a value", "Choose with np.where")
 
     def item(self) -> NoReturn:
-        refuse("turning a value into a Python number", "Keep it an array")
+        refuse(
+            "turning a value into a Python number",
+            "Keep it an array; for `array[i] = t`, make the array with np.zeros_like(t, shape=...)",
+        )
 
     __float__ = __int__ = __index__ = tolist = item
 
@@ -147,7 +150,12 @@ class Tracing(Interpreter):
         """The program of `fn`, which takes one array per example and returns a list of them."""
         tracers = [*map(self.input, examples)]
         with setting(interpreter, self), np.errstate(all="ignore"):
-            outputs = [self._argument(value_of(out)) for out in fn(*tracers)]
+            try:
+                outputs = [self._argument(value_of(out)) for out in fn(*tracers)]
+            except ValueError as error:  # as NumPy reports our refusal of `array[i] = tracer`
+                if isinstance(error.__cause__, TraceError):
+                    raise error.__cause__ from None
+                raise
         if self.refusal:
             raise self.refusal
         outputs = [out if isinstance(out, Var) else Var.of(out) for out in outputs]

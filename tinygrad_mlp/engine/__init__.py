@@ -4,7 +4,7 @@ core.py         the Tensor, the graph, applying an op, and the walk back
 
 with the four ops of an MLP in ../ops/essentials.py. Then, as curiosity strikes:
 
-transforms.py   `grad` and its relatives, over the containers of trees.py
+transforms.py   `grad`, `vjp` and `jvp`, over the containers of trees.py
 graph.py        a graph's ancestors, and how a walk is itself recorded
 user_op.py      `define_op`: the same Op, guarded against code that writes to its arrays
 dispatch.py     how `a @ b` and `np.tanh(a)` find their ops

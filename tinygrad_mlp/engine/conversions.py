@@ -90,7 +90,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Conversions, Value], Any]:
             self.data = result
             return self
         call = transform.get()
-        is_local = call and self.origin.serial > call.began and not self.is_declared
+        is_local = call and self.origin.serial > call.began
         if is_local and self.shape and fits_in(result, self):
             self[...] = result
             return self

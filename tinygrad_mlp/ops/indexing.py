@@ -105,6 +105,8 @@ scatter_add = JoiningOp(
 
 @implements(operator.getitem)
 def _getitem(x: Value, key: Any) -> Value:
+    if type(key) is int and len(x.shape) == 1 and not views.is_stale(x):  # common, and no view
+        return index(x, key=(key,))
     key, arrays = parsed(key)
     if arrays and not all(map(_stands_for_a_number, arrays)):
         return _gathered(x, key, arrays)

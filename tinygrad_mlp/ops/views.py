@@ -27,6 +27,7 @@ from tinygrad_mlp.ops.define import BuiltInOp
 from tinygrad_mlp.ops.drafts import Draft
 
 set_class = vars(object)["__class__"].__set__  # a tracer has a `__class__` of its own
+_fresh_classes: dict[type, type] = {}  # by the class that a handle has while it is stale
 
 
 class Memory:
@@ -115,7 +116,7 @@ def is_traced(x: Value) -> bool:
 
 
 def is_stale(x: Value) -> bool:
-    return hasattr(type(x), "fresh_class")
+    return type(x) in _fresh_classes
 
 
 def note_write(x: Value, positions: Value) -> None:
@@ -170,7 +171,7 @@ def _read(x: Value, positions: Value) -> Value:
 def refreshed(x: Value) -> Value:
     """`x`, with all that has been assigned since it was last used."""
     values = _read(x, x.place.positions)
-    set_class(x, type(x).fresh_class)
+    set_class(x, _fresh_classes[type(x)])
     if isinstance(x.place, View):
         x.place.root.place.views[id(x)] = ref(x)
         for name in x.contents:
@@ -196,4 +197,6 @@ def _stale_class(cls: Any) -> type:
         "dtype": property(lambda x: root_of(x).place.dtype),
         "__reduce__": lambda x: refreshed(x).__reduce__(),
     }
-    return type(cls.__name__, (cls,), {"__slots__": (), "fresh_class": cls, **members})
+    stale = type(cls.__name__, (cls,), {"__slots__": (), **members})
+    _fresh_classes[stale] = cls
+    return stale
