@@ -271,6 +271,15 @@ def test_jit_assigns_to_its_argument_as_numpy_would():
     assert x.tolist() == [[0, 1], [0, 3], [0, 1]]
 
 
+def test_jit_refuses_to_write_to_its_argument_through_a_reshape():
+    def bump(x):
+        flat = x.reshape(-1)
+        flat += 1
+
+    with pytest.raises(tg.TraceError, match="reshape"):
+        tg.jit(bump)(np.zeros((2, 2), order="F"))
+
+
 def test_elements_that_a_traced_mask_leaves_out_send_back_no_nan():
     def fn(x, scale):
         out = np.zeros_like(x)

@@ -174,12 +174,17 @@ def through_a_view(x):
     return y
 
 
+def test_a_change_through_a_view_is_numpys():
+    fast = tg.jit(through_a_view)
+    for n in range(4):
+        assert fast(np.full(2, n)).tolist() == [2 * n + 1, 2 * n]
+
+
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
         (lambda x: x if x.sum() > 0 else -x, "a branch on a value at test_jit.py"),
         (swallowing, "Python number at test_jit.py"),
-        (through_a_view, "changed through a view"),
         (lambda x: np.fft.fft(x), "test_jit.py"),
         (lambda x: tg.Dense(2, 2)(x), "seed"),
         (lambda x: object(), "cannot return a object"),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,8 +27,8 @@ class TraceError(TypeError):
     """The code depends on values in a way that a straight-line program cannot."""
 
 
-def refuse(what: str, remedy: str) -> NoReturn:
-    site = Site.here()
+def refuse(what: str, remedy: str, site: Site | None = None) -> NoReturn:
+    site = site or Site.here()
     error = TraceError(
         f"Cannot trace {what} at {site}:\n    {site.text}\n"
         f"A traced program would freeze what it saw the first time. {remedy}."
@@ -39,16 +39,7 @@ def refuse(what: str, remedy: str) -> NoReturn:
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Tracer, Value], Value]:
-    def operator(self: Tracer, other: Value) -> Value:
-        result = ufunc(self, other)
-        if not self.shape or not isinstance(result, Tracer):  # NumPy's scalars never change either
-            return result
-        if not fits_in(result, self):
-            raise ValueError(f"Cannot put {result!r} in place of {self!r}. Write `a = a + b`.")
-        self[...] = result
-        return self
-
-    return operator
+    return lambda self, other: self.overwritten(ufunc(self, other))
 
 
 class Tracer(NumpyLike):
@@ -82,8 +73,23 @@ class Tracer(NumpyLike):
         """A tracer of the same trace, for an array that is about to be assigned to."""
         return self.tracing.tracer(Var.of(array), array)
 
+    @staticmethod
+    def mask_refusal() -> Callable[[], NoReturn]:
+        """A function that refuses the `x[mask]` of this line, should its shape come to matter."""
+        what = "indexing by a mask, whose result has no fixed shape,"
+        return partial(refuse, what, "Use np.where", Site.here())
+
     def become(self, new: Tracer) -> None:
         self.tracing, self.symbol, self.example = new.tracing, new.symbol, new.example
+
+    def overwritten(self, new: Value) -> Value:
+        """What `+=` gives, if `+` gives `new`."""
+        if not self.shape or not isinstance(new, Tracer):  # NumPy's scalars never change either
+            return new
+        if not fits_in(new, self):
+            raise ValueError(f"Cannot put {new!r} in place of {self!r}. Write `a = a + b`.")
+        self[...] = new
+        return self
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
@@ -195,7 +201,7 @@ class Tracing(Interpreter):
         """Add a step to the program."""
         args = tuple(map(self._argument, values))
         if op.picks_elements and any(isinstance(k, Tracer) and k.dtype == bool for k in values[1:]):
-            refuse("indexing by a mask, whose result has no fixed shape,", "Use np.where")
+            Tracer.mask_refusal()()
         examples = [self._example(x) if isinstance(x, Tracer) else x for x in values]
         example = np.asarray(op.compute(examples, settings))
         step = Var(example.shape, example.dtype, op, args, settings)

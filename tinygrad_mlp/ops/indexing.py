@@ -124,7 +124,7 @@ def _getitem(x: Value, key: Any) -> Value:
 def _gathered(x: Value, key: Key, arrays: list[Value]) -> Value:
     first, is_traced = arrays[0], any(map(views.is_traced, arrays))
     if is_traced and len(key) == 1 and first.dtype == bool and x.shape[: first.ndim] == first.shape:
-        return Selection(x.copy(), first.copy(), lambda: index(x, first, key=key))
+        return Selection(x.copy(), first.copy(), value_of(first).mask_refusal())
     if views.is_stale(x) and not is_traced:
         return views.picked(x, lambda positions: positions_at(positions, key, arrays), False)
     return index(x, *arrays, key=key)
