@@ -113,9 +113,9 @@ class Program:
 
     def batches(self, x, t, masks):
         """The whole batch, or two halves of it so that every weight is used twice."""
-        if not self.has("= for += on a weight"):
-            return [(x, t, masks)]
+        return self.halves(x, t, masks) if self.has("= for += on a weight") else [(x, t, masks)]
 
+    def halves(self, x, t, masks):
         def part(a, rows):
             return a[..., rows] if self.columns else a[rows]
 
@@ -205,7 +205,7 @@ class Program:
                 'grads["table"][x] += rows' if is_lost else 'np.add.at(grads["table"], x, rows)'
             )
         if in_halves:
-            body = ["for x, t, masks in batches(x, t, masks):", *(f"    {line}" for line in body)]
+            body = ["for x, t, masks in halves(x, t, masks):", *(f"    {line}" for line in body)]
         for k in range(self.depth):
             is_due = self.has("penalty only in the loss") and not slip(
                 "penalty only in the loss", k
@@ -225,7 +225,7 @@ class Program:
 
     def gradient(self, correct=False):
         names = {"np": np, "LR": LR, "DECAY": DECAY}
-        names |= {name: getattr(self, name) for name in ("f", "forward", "softmax", "batches")}
+        names |= {name: getattr(self, name) for name in ("f", "forward", "softmax", "halves")}
         return typed(self.source(correct)[0], names)["gradient"]
 
     def is_wrong(self):

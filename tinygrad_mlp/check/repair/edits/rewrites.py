@@ -65,7 +65,8 @@ class Rewrites(Expression):
                         2.2, f"({a} {symbol} {self.of(right.left)}) {outer}", "wrong_operator"
                     )
             case ast.UnaryOp(ast.USub() | ast.Not() | ast.Invert(), operand):
-                yield self.becomes(0.9, self.of(operand), "sign")
+                kind = "sign" if isinstance(self.node.op, ast.USub) else "wrong_condition"
+                yield self.becomes(0.9, self.of(operand), kind)
             case ast.Compare(
                 left,
                 [ast.Gt() | ast.GtE() | ast.Lt() | ast.LtE() | ast.Eq() | ast.NotEq()],
