@@ -182,7 +182,6 @@ SLIPS = [
     (ARRAY, "grads.get(source, 0) + share", "share", "not_accumulated", "a + a"),
     (ARRAY, "TAPE.pop()", "TAPE.pop(0)", "wrong_order", None),
     (ARRAY, "grad.sum(axis=0)", "grad.mean(axis=0)", "broadcasting", "a + b"),
-    (ARRAY, "grad = grad.sum(axis=0)", "pass", "broadcasting", "a + b"),  # never ends
     (ARRAY, "if n == 1", "if n == 0", "broadcasting", "a + b"),
 ]
 
@@ -251,6 +250,13 @@ def test_the_fix_that_is_shown_mends_the_engine(load, patient, right, wrong):
     a = value(2.0)
     (a**3 * value(5.0)).backward()
     assert a.grad == 60
+
+
+def test_an_endless_loop_is_a_finding(load):
+    slip = ("self.grad += (self.data > 0) * out.grad", "while out.grad: self.grad += 1")
+    (finding,) = tg.verify_engine(load(SCALAR, slip)).findings
+    assert finding.parameter == "a.relu()"
+    assert "endless loop" in finding.message
 
 
 def test_separate_slips_are_all_reported(load, kinds_only):

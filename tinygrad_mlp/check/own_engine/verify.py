@@ -174,6 +174,8 @@ def _repair(engine: Engine, case: Case, kind: str, trials: Sequence[Trial]) -> R
     own_first = sorted(trials, key=lambda trial: trial.question.case.op != case.op)
     right = [trial.question for trial in own_first if trial.verdict == "right"]
     own = [trial for trial in trials if trial.question.case.op == case.op]
+    if any(isinstance(trial.error, TimeoutError) for trial in own):
+        return Repair()  # the search begins by running the code to its end
     if kind == "wrong_order":
         judged = [trial.question for trial in own if trial.verdict in ("right", "wrong")]
         asked = [question for question in judged if question.case.fault in ("link", "order")]
