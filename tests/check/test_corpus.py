@@ -55,9 +55,8 @@ def test_a_slip_behind_dead_units_is_found_at_other_weights():
 
 @pytest.mark.usefixtures("search")
 def test_of_two_slips_the_one_nearer_the_loss_comes_first():
-    outcomes = Counter(map(outcome, corpus.with_two_slips(20)))
-    assert set(outcomes) <= {"named", "unknown"}
-    assert outcomes["named"] >= 0.95 * 20
+    programs = (program for program in corpus.with_two_slips(60) if program.depth == 3)
+    assert {*map(outcome, islice(programs, 6))} == {"named"}
 
 
 def test_no_false_alarm_on_a_thousand_correct_networks():

@@ -46,8 +46,9 @@ class Rewrites(Expression):
                     kind = "sign" if is_sum else "wrong_operator"
                     yield self.becomes(0.8 if is_sum else 2, f"{b} {symbol} {a}", kind)
                 kind = "extra_term" if is_sum else "extra_factor"
-                yield self.becomes(1, a, kind, [right])
-                yield self.becomes(1.1, b, kind, [left])
+                for cost, kept, dropped in ((1, left, right), (1.1, right, left)):
+                    is_smaller = self.statement.value(kept).shape != self.value.shape
+                    yield self.becomes(cost + 1.5 * is_smaller, self.of(kept), kind, [dropped])
                 if symbol == "*" and isinstance(left, ast.BinOp):  # as in error * y * (1 - y)
                     yield self.becomes(1.4, self.of(left.left), kind, [left.right, right])
                 if is_sum and isinstance(left, ast.BinOp) and type(left.op) in (ast.Mult, ast.Div):
