@@ -16,6 +16,7 @@ import numpy as np
 
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Value
+from tinygrad_mlp.staging.numbers import as_number
 
 Schedule: TypeAlias = Callable[[int], float]
 Updates: TypeAlias = Iterator[tuple[Tensor, Value]]
@@ -57,7 +58,7 @@ class Optimizer:
     @property
     def lr(self) -> float:
         """The current learning rate. Assign a number or a schedule at any time."""
-        return float(self.lr_tensor.item())
+        return as_number(self.lr_tensor.value)  # type: ignore[no-any-return]
 
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:

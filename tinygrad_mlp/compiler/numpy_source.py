@@ -148,11 +148,15 @@ def _is_small_matrix(place: Place) -> bool:
     return len(place.shape) in (1, 2) and 1 < math.prod(place.shape) <= 1 << 14
 
 
+class ShapeChangedError(ValueError):
+    """The shape of what a user's op returns turns out to depend on values."""
+
+
 def _run_foreign(op: Any, settings: dict[str, Any], out: Array, *args: Any) -> None:
     """Run a user's op that could not be traced through. It gets copies, which it may keep."""
     result = op.forward(*(a.copy() if isinstance(a, np.ndarray) else a for a in args), **settings)
     if np.shape(result) != out.shape:
-        raise ValueError(
+        raise ShapeChangedError(
             f"{op.name} returned shape {np.shape(result)} now, and {out.shape} when it was traced. "
             'A compiled program has fixed shapes; use backend="eager".'
         )

@@ -82,7 +82,7 @@ class Program:
         """Without the steps that no output and no check needs."""
         needed = set(self.outputs)
         for step in reversed(self.steps):
-            if step in needed or step.kind == "assertion":
+            if step in needed or step.kind in ("assertion", "foreign"):  # its shape is checked
                 needed.add(step)
                 needed.update(step.sources)
         return Program(self.inputs, [step for step in self.steps if step in needed], self.outputs)

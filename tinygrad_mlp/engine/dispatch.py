@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from numbers import Real
 from operator import eq, getitem, ne, setitem
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -222,9 +222,26 @@ class NumpyLike:
 HAS_SHAPE = (np.ndarray, np.generic, NumpyLike)
 
 
+class Detached(np.ndarray[Any, Any]):
+    """What `jit` has computed from weights: an array in every way, but no graph takes it."""
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def refuse(self) -> NoReturn:
+        raise NotRecordableError(
+            "This array comes from a jitted function of weights, which would get no gradient "
+            "through it. Put tg.jit around the whole step instead; or if it is meant as a "
+            "constant, compute it under tg.no_grad(), or pass np.asarray of it."
+        )
+
+
 def as_value(data: Any) -> Value:
     """`data` as something with a shape and a dtype: lists and DataFrames become arrays."""
-    if type(data) is np.ndarray or isinstance(data, NumpyLike):
+    if type(data) is np.ndarray or isinstance(data, (NumpyLike, Detached)):
         return data
     if isinstance(data, np.matrix):
         raise TypeError(

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value
+from tinygrad_mlp.engine.dispatch import Array, Detached, NumpyLike, Value
 
 # A writer is a lock. Whoever holds it finds the array whole, and not halfway through an update.
 Writer: TypeAlias = AbstractContextManager[Any]
@@ -70,6 +70,8 @@ def protect(
     for position, arg in enumerate(args):
         value = values[position]
         if isinstance(value, _CHANGEABLE) and not (isinstance(arg, Holder) and arg.writer is None):
+            if keeps_values and type(value) is Detached:
+                value.refuse()
             if is_view or out is value:
                 out, is_view = snapshot(out), False
             if keeps_values and (position or not skips_first):

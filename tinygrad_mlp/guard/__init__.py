@@ -7,6 +7,7 @@ until something watched changes. That is what makes it safe to compile.
 mentions.py   the names that a function's bytecode uses
 purity.py     what is known to be harmless, and `assume_pure`
 classes.py    what a class gives its instances
+vocabulary.py what has been mentioned so far
 reach.py      the Guard: follows those names through objects
 watch.py      notices a change in what was found, and can undo it
 """

@@ -1,5 +1,6 @@
 """What a class gives its instances: where they keep things, and which methods run unnamed."""
 
+from contextlib import contextmanager
 from functools import cached_property, partial
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
@@ -16,6 +17,7 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    type(contextmanager(iter)(())): ("func", "args", "kwds"),  # such as a decorator `@no_grad()`
 }
 STORAGE = (
     MemberDescriptorType,

@@ -15,12 +15,14 @@ import types
 import typing
 import warnings
 import weakref
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
+from tinygrad_mlp.engine import mode
 from tinygrad_mlp.engine.sites import LIBRARY
+from tinygrad_mlp.guard.classes import is_ours
 
 Thing = TypeVar("Thing")
 
@@ -37,6 +39,8 @@ INERT_BASES = {
 
 # These take an attribute by a name that the bytecode need not show.
 REFLECTIVE = {getattr, hasattr, setattr, delattr, vars, operator.attrgetter, operator.methodcaller}
+
+TYPE_TESTS = (isinstance, callable, np.isscalar, np.iterable)
 
 _PURE_BUILTINS = """abs all any bool bytes callable chr complex dict divmod enumerate filter float
     format frozenset int isinstance issubclass iter len list map max min next object ord pow range
@@ -79,7 +83,8 @@ def is_vouched_for(thing: Any) -> bool:
 
 
 def is_constant(thing: Any) -> bool:
-    return type(thing) in PLAIN or isinstance(thing, (np.generic, np.dtype))
+    kind = type(thing)  # a np.void is a view of a row
+    return kind in PLAIN or (isinstance(thing, (np.generic, np.dtype)) and kind is not np.void)
 
 
 def is_pure(thing: Any) -> bool:
@@ -96,6 +101,15 @@ def is_pure(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
         return str(thing.__globals__.get("__name__")).startswith(_PURE_PACKAGES)
     return type(thing) is type(np.sum) and thing.__module__.startswith(_PURE_PACKAGES)
+
+
+def has_pure_methods(cls: type) -> bool:
+    return cls.__module__.startswith(_PURE_PACKAGES) or cls is np.errstate
+
+
+def is_numpys_wrapper(function: types.FunctionType) -> bool:
+    """What `@np.errstate(...)` makes of a function."""
+    return function.__code__.co_qualname.startswith("errstate.")
 
 
 def is_pure_in_library(function: types.FunctionType) -> bool:
@@ -116,9 +130,10 @@ def has_effects(thing: Any) -> bool:
     return thing is print or package == "logging" or thing is warnings.warn
 
 
-@lru_cache(1024)
 def is_written_in_python(cls: type) -> bool:
     """If so, an instance has all its state in `__dict__` and slots."""
+    if is_ours(cls):
+        return True
     return not any(
         (isinstance(member, _C_METHODS) and member.__objclass__ is cls)
         or (isinstance(member, types.BuiltinFunctionType) and member.__self__ is cls)
@@ -131,6 +146,7 @@ def _pure_callables() -> dict[int, Any]:
     pure = [getattr(builtins, name) for name in _PURE_BUILTINS.split()]
     pure += [cls for cls in vars(builtins).values() if _is_exception(cls)]
     pure += [functools.reduce, np.newaxis, np.r_, np.c_, np.s_, np.ogrid, np.mgrid, *INERT_BASES]
+    pure.append(mode.recording)  # as in `no_grad`; a call is traced anew for each mode
     for module in (math, operator, itertools, np, np.linalg, np.lib.stride_tricks):
         pure += [
             member

@@ -2,7 +2,8 @@
 
 import builtins
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import replace
+from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -11,6 +12,7 @@ from types import (
     ModuleType,
 )
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -20,24 +22,10 @@ from tinygrad_mlp.engine.objects import entries
 from tinygrad_mlp.engine.sites import Site, is_library_file, is_users_file
 from tinygrad_mlp.guard import classes, purity
 from tinygrad_mlp.guard.mentions import Chain, all_names, mentions
+from tinygrad_mlp.guard.vocabulary import Namespace, Vocabulary, is_users
 from tinygrad_mlp.guard.watch import ABSENT, Lead, Watch
 
 MOST_ENTRIES, MOST_BYTES = 200_000, 1 << 28  # to compare before each call
-
-_LIBRARY_CALLS = ("forward", "rules", "_value_")  # from code that we do not read
-_LISTS_STATE = {"search", "named_state"}  # what a Module's `parameters()` and its like come to
-
-
-@dataclass
-class _Namespace:
-    """An instance, a class or a module, and which of its members have yet to be mentioned."""
-
-    holder: Any
-    scope: Any  # where most of them are stored
-    unmentioned: set[str]
-    lead: Lead
-    is_library: bool = False  # whether the library's own methods can read it
-    named: set[str] = field(default_factory=set)  # by a chain that ends here
 
 
 class _RefusedError(Exception):
@@ -59,20 +47,16 @@ class Guard:
         self.tensors: list[Tensor] = []
         self.obstacle: str | None = None
         self.effect: str | None = None
-        self.watch = Watch()
+        self.watch, self.names = Watch(), Vocabulary()
         self.changed = self.watch.has_changed
         self._tensor_leads: list[Lead] = []
         self._tokens: list[Any] = []
         self._numbers: dict[int, tuple[int, Any]] = {}
         # What is not vouched for goes first, so that a thing reached both ways is judged strictly.
         self._waiting: tuple[deque[tuple[Any, Lead]], ...] = deque(), deque()
-        self._namespaces: dict[int, _Namespace] = {}
-        self._users_names: dict[str, Lead] = {}
-        self._library_names: set[str] = set(_LIBRARY_CALLS)
-        self._strings: set[str] = set()
+        self._namespaces: dict[int, Namespace] = {}
         self._inspected: set[type] = set()
-        self._reads_by_strings = self._reads_anything = False
-        self._assigned: set[str] = set()
+        self._tables: Lead | None = None  # the way to some pandas table
         self._setters: dict[Any, Lead] = {}  # the library's, which count only if assigned to
         site = Site.here()
         for root in roots:
@@ -88,9 +72,6 @@ class Guard:
         for tensor, lead in zip(self.tensors, self._tensor_leads, strict=True):
             self.watch.array(np.asarray(self.watch.variable(tensor, "value", lead)), lead)
 
-    def reads(self, attribute: str) -> bool:
-        return attribute in self._library_names or attribute in self._users_names
-
     def _add(self, thing: Any, lead: Lead) -> None:
         if not lead.is_vouched and purity.is_vouched_for(thing):
             lead = lead._replace(is_vouched=True)
@@ -104,15 +85,20 @@ class Guard:
                 self._visit(*queue.popleft())
             for namespace in list(self._namespaces.values()):
                 self._follow_names(namespace)
-            for setter in [f for f in self._setters if f.__name__ in self._assigned]:
+            for setter in [f for f in self._setters if f.__name__ in self.names.assigned]:
                 self._add(setter, self._setters.pop(setter))
+        if self._tables and "sample" in self.names.users:
+            self._refuse(self.names.users["sample"], "may draw at random. Pass the rows in.")
+        for tensor, lead in zip(self.tensors, self._tensor_leads, strict=True):
+            if "name" in self.names.users:
+                self._tokens.append(str(self.watch.variable(tensor.origin, "name", lead)))
 
     def _visit(self, thing: Any, lead: Lead) -> None:
         kind = type(thing)
         if thing is ABSENT or purity.is_constant(thing):
             self._tokens.append((kind, fingerprint(thing)))
             if kind is str:
-                self._strings.add(thing)
+                self.names.strings.add(thing)
             return
         if id(thing) in self._numbers:
             self._tokens.append(self._numbers[id(thing)][0])
@@ -124,12 +110,17 @@ class Guard:
             self._tokens.append(thing)
         elif kind in (BuiltinFunctionType, type) and thing in purity.REFLECTIVE:
             self._tokens.append(thing)
-            self._reads_by_strings = True
-            self._reads_anything |= thing is not hasattr
+            self.names.reflect(reads_values=thing is not hasattr)
+            self.names.tests_types = True
+        elif thing is id:  # what it tells apart is watched by identity, but has no equal elsewhere
+            self._tokens.append(object())
         elif purity.is_pure(thing):
             self._tokens.append(thing)
+            self.names.tests_types |= any(thing is test for test in purity.TYPE_TESTS)
+            for method in ("__str__", "__repr__") if thing is str or thing is repr else ():
+                self.names.mention(method, lead._replace(is_vouched=True))
         elif purity.has_effects(thing):
-            self._tokens.append(kind)
+            self._tokens.append(ref(kind))
             if not lead.is_vouched:
                 self.effect = self.effect or _at(lead, "has a side effect, which would stop.")
         elif kind is FunctionType:
@@ -140,8 +131,8 @@ class Guard:
             self._tokens.append(thing.__name__)
             self._add(thing.__self__, lead)
         elif isinstance(thing, ModuleType):
-            self._tokens.append(thing)
-            self._namespaces[id(thing)] = _Namespace(thing, vars(thing), set(vars(thing)), lead)
+            self._tokens.append(ref(thing))
+            self._open(thing, vars(thing), {*vars(thing)}, lead)
         elif isinstance(thing, type):
             self._visit_class(thing, lead, is_called=True)
         else:
@@ -159,8 +150,11 @@ class Guard:
             self._visit_instance(tensor, lead)
 
     def _visit_array(self, table: Any, lead: Lead) -> None:
-        if not hasattr(table, "shape") or np.asarray(table).dtype.hasobject:
-            self._refuse(lead, f"is a {type(table).__name__} of things that cannot be inspected.")
+        if not isinstance(table, np.ndarray):
+            self._tables = lead
+        is_plain = type(table) in (np.ndarray, np.memmap) or not isinstance(table, np.ndarray)
+        if not is_plain or not hasattr(table, "shape") or np.asarray(table).dtype.hasobject:
+            self._refuse(lead, f"is a {type(table).__name__}, whose contents cannot be inspected.")
         elif self.watch.bytes + np.asarray(table).nbytes > MOST_BYTES:
             self._refuse(lead, "is too large to watch for changes. Pass it in, or as a Tensor.")
         else:
@@ -172,54 +166,51 @@ class Guard:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         cells = {name: cell for name, cell in cells.items() if cell != CellType()}
         cells.pop("__class__", None)  # for `super()`, which stays within the instance's classes
-        if is_library_file(code.co_filename):
+        if is_library_file(code.co_filename) or purity.is_numpys_wrapper(function):
+            if vars(function):
+                self._open(function, vars(function), {*vars(function)}, lead)
             if "." not in code.co_qualname and not purity.is_pure_in_library(function):
                 self._refuse(lead, "cannot be a part of a compiled program.")
-            self._library_names |= all_names(code)
-            for name, cell in cells.items():
-                part = cell.cell_contents
+            self.names.library |= all_names(code)
+            for part in (cell.cell_contents for cell in cells.values()):
                 self._add(part, lead._replace(name=_name(part)))
             return
-        is_users = is_users_file(code.co_filename) and not classes.is_generated(function)
-        if not is_users and not purity.may_be_inspected(function):
+        has_lines = is_users_file(code.co_filename) and not classes.is_generated(function)
+        if not has_lines and not purity.may_be_inspected(function):
             self._refuse(lead, "is beyond what can be inspected.")
             return
         if classes.is_generated(function) and code.co_name != "__init__":  # it names every field
             lead = lead._replace(is_vouched=True)
 
         def lead_at(name: str, line: int) -> Lead:
-            return Lead(name, Site(code.co_filename, line), lead.is_vouched) if is_users else lead
+            return Lead(name, Site(code.co_filename, line), lead.is_vouched) if has_lines else lead
 
         found = mentions(code)
-        self._strings |= found.strings
-        self._assigned |= found.assigned_attributes
+        self.names.learn(replace(found, mutates=False) if classes.is_generated(function) else found)
         self.watch.variable(function, "__code__", lead)
         for name in ("__defaults__", "__kwdefaults__"):
             self._add(self.watch.variable(function, name, lead), lead)
-        self._namespaces[id(function)] = _Namespace(
-            function, vars(function), {*vars(function)}, lead
-        )
-        self.watch.names_in(vars(function), lead)
+        self._open(function, vars(function), {*vars(function)}, lead)
         if found.import_line:
             self._refuse(
                 lead_at("import", found.import_line), "runs at each call. Move it to the top."
             )
-        if found.matches_classes:
-            self._reads_by_strings = self._reads_anything = True
+        if found.type_line and has_lines:
+            self._refuse(
+                lead_at("type", found.type_line), "tells a tracer from an array. Use isinstance."
+            )
         for name, line in found.assigned_globals.items():
             self.watch.variable(function.__globals__, name, lead_at(name, line))
         for name, line in found.attributes.items():
-            self._mention(name, lead_at(name, line))
+            self.names.mention(name, lead_at(name, line))
         held = {name: self.watch.variable(cell, "cell_contents", lead._replace(name=name))
                 for name, cell in cells.items()}  # fmt: skip
         for chain in found.chains:
             here = lead_at(chain.variable, chain.line)
-            if not chain.is_global:
-                thing = held.get(chain.variable, ABSENT)
-            elif (
-                thing := self.watch.variable(function.__globals__, chain.variable, here)
-            ) is ABSENT:
-                thing = vars(builtins).get(chain.variable, ABSENT)
+            thing = held.get(chain.variable, ABSENT)
+            if chain.is_global:
+                thing = self.watch.variable(function.__globals__, chain.variable, here)
+                thing = vars(builtins).get(chain.variable, ABSENT) if thing is ABSENT else thing
             self._follow_chain(thing, chain, here)
 
     def _follow_chain(self, thing: Any, chain: Chain, lead: Lead) -> None:
@@ -237,20 +228,15 @@ class Guard:
             if thing is ABSENT:
                 thing = vars(module).get("__getattr__", ABSENT)
         for name in rest:
-            self._mention(name, lead._replace(name=f"{lead.name}.{name}"))
+            self.names.mention(name, lead._replace(name=f"{lead.name}.{name}"))
         if isinstance(thing, type) and not purity.is_pure(thing) and (rest or chain.is_only_tested):
             self._visit_class(thing, lead, is_called=False)
         else:
             self._add(thing, lead)
 
-    def _mention(self, name: str, lead: Lead) -> None:
-        self._users_names.setdefault(name, lead)
-        if name in ("__dict__", "__getattribute__", "_asdict"):
-            self._reads_by_strings = self._reads_anything = True
-
     def _visit_class(self, cls: type, lead: Lead, is_called: bool) -> bool:
         """Whether its instances can be inspected."""
-        self._tokens.append(cls)
+        self._tokens.append(ref(cls))  # weakly, since the key outlives the guard
         if cls in self._inspected and not is_called:
             return True
         if purity.is_vouched_for(cls):
@@ -270,16 +256,11 @@ class Guard:
         for base in bases:
             if id(base) not in self._namespaces:
                 members = {*vars(base)}.difference(getattr(base, "guard_ignores", ()))
-                namespace = _Namespace(base, base, members, lead)
-                namespace.named = {
-                    m for m in members if m[-2:] == "__" and classes.is_implied(base, m)
-                }
-                self._namespaces[id(base)] = namespace
-                if not classes.is_ours(base):
-                    self.watch.names_in(base, lead)
+                implied = {m for m in members if m[-2:] == "__" and classes.is_implied(base, m)}
+                self._open(base, base, members, lead).implied = implied
             self._namespaces[id(base)].is_library |= is_library
             if is_called:
-                self._namespaces[id(base)].named.update(classes.CONSTRUCTORS)
+                self._namespaces[id(base)].implied.update(classes.CONSTRUCTORS)
         self._inspected.add(cls)
         return True
 
@@ -294,9 +275,10 @@ class Guard:
         for name in held:
             self._add(getattr(thing, name), lead)
         if kind in classes.WRAPPERS or hasattr(kind, "guard_reads"):
-            self._tokens.append(kind)
+            self._tokens.append(ref(kind))
             return
-        is_table = kind.__module__.startswith("scipy.sparse")
+        is_table = purity.has_pure_methods(kind)  # which are not read, so all attributes count
+        self._tokens.append(ref(kind))
         if not is_table and not self._visit_class(kind, lead, is_called=False):
             return
         is_library = any(map(classes.is_ours, kind.__mro__))
@@ -307,7 +289,7 @@ class Guard:
             if self.watch.entries > MOST_ENTRIES:
                 self._refuse(lead, "is too long to watch for changes. Make it an array.")
                 return
-        if isinstance(thing, int | float | str):
+        if isinstance(thing, int | float | str | PurePath):
             self._tokens.append(repr(thing))
         parts = [*entries(thing)]
         self._tokens.append(len(parts))
@@ -317,52 +299,34 @@ class Guard:
             self._add(part, lead if type(part) in purity.PLAIN else lead.inside(key))
         if hasattr(kind, "default_factory"):
             self._add(thing.default_factory, lead)
+            self.names.mutates = True  # merely by looking something up
         if kind.__dictoffset__ or kind not in purity.INERT_BASES:
             scope = object.__getattribute__(thing, "__dict__") if kind.__dictoffset__ else {}
             names = {*scope, *classes.slots(kind)}.difference(getattr(kind, "guard_ignores", ()))
-            namespace = _Namespace(thing, scope, names, lead, is_library)
-            namespace.named = set(names) if is_table else set()
-            self._namespaces[id(thing)] = namespace
-            self.watch.names_in(scope, lead)
-            for name in (
-                () if classes.is_ours(kind) else ("__class__", "__dict__")[: 1 + bool(scope)]
-            ):
-                self.watch.variable(thing, name, lead)
+            namespace = self._open(thing, scope, names, lead)
+            namespace.is_library, namespace.implied = is_library, set(names if is_table else ())
+            if not classes.is_ours(kind):
+                for name in ("__class__", "__dict__") if kind.__dictoffset__ else ("__class__",):
+                    self.watch.variable(thing, name, lead)
 
-    def _follow_names(self, namespace: _Namespace) -> None:
-        left, holder = namespace.unmentioned, namespace.holder
-        if not left:
-            return
-        names = left & self._users_names.keys() | left & namespace.named
-        if namespace.is_library or "_value_" in left:
-            names |= left & self._library_names
-            if self._library_names & _LISTS_STATE and not isinstance(holder, type):
-                names |= left.intersection(getattr(holder, "attributes_with_state", set)())
-        if self._reads_by_strings:
-            names |= left & self._strings
-        kind = holder if isinstance(holder, type) else type(holder)
-        if self._reads_anything and kind is not ModuleType and not classes.is_ours(kind):
-            names |= {name for name in left if not name.startswith(("__", "_abc_"))}
-        left -= names
-        for name in sorted(names):
-            lead = self._lead_to(name, namespace)
-            scope = namespace.scope
-            is_slot = not isinstance(scope, type) and name not in scope
-            self._tokens.append((self._numbers.get(id(holder), (holder,))[0], name))
-            if isinstance(holder, type) and name.startswith("_") and classes.is_ours(holder):
+    def _follow_names(self, namespace: Namespace) -> None:
+        holder, scope = namespace.holder, namespace.scope
+        is_class = isinstance(holder, type)
+        for name in self.names.take_mentioned(namespace) if namespace.unmentioned else ():
+            lead = self.names.lead_to(name, namespace)
+            self._tokens.append((ref(holder) if is_class else self._numbers[id(holder)][0], name))
+            if is_class and name.startswith("_") and classes.is_ours(holder):
                 self._add(vars(holder)[name], lead)  # nobody's to replace
             else:
+                is_slot = not is_class and name not in scope
                 self._add(self.watch.variable(holder if is_slot else scope, name, lead), lead)
 
-    def _lead_to(self, name: str, namespace: _Namespace) -> Lead:
-        """The blame goes to the line that mentions `name`, or else to the one that led here."""
-        holder, lead = namespace.holder, self._users_names.get(name, namespace.lead)
-        is_needed_anyway = name in namespace.named or (
-            namespace.is_library and name in self._library_names
-        )
-        is_vouched = namespace.lead.is_vouched or (lead.is_vouched and not is_needed_anyway)
-        path = holder.__name__ if isinstance(holder, type) else namespace.lead.name
-        return Lead(f"{path}.{name}".lstrip("."), lead.site, is_vouched)
+    def _open(self, holder: Any, scope: Any, names: set[str], lead: Lead) -> Namespace:
+        """From now on, follow those of the `names` in `holder` that are mentioned."""
+        namespace = self._namespaces[id(holder)] = Namespace(holder, scope, names, lead)
+        if is_users(holder) or not isinstance(holder, type | ModuleType):
+            self.watch.names_in(scope, lead)
+        return namespace
 
     def _refuse(self, lead: Lead, why: str) -> None:
         if not lead.is_vouched:

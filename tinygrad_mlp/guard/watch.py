@@ -1,7 +1,7 @@
 """Notice that something has changed, and undo it if need be."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
@@ -41,6 +41,7 @@ class Change(NamedTuple):
     old: Any
     new: Any
     undo: Callable[[], object]
+    variable: str | None = None  # None for a container or an array
 
 
 @dataclass(slots=True)
@@ -77,7 +78,7 @@ class _Variable:
             self.value = new
         else:
             undo = partial(_write, self.holder, self.name, self.value)
-            yield Change(self.lead, self.value, new, undo)
+            yield Change(self.lead, self.value, new, undo, self.name)
 
 
 @dataclass(slots=True)
@@ -96,7 +97,7 @@ class _Names:
         for name in (added := scope.keys() - self.names):
             undo = partial(_write, self.holder, name, ABSENT)
             yield Change(
-                self.lead._replace(name=f"{self.lead.name}.{name}"), ABSENT, scope[name], undo
+                self.lead._replace(name=f"{self.lead.name}.{name}"), ABSENT, scope[name], undo, name
             )
         self.names = self.names if added else [*scope]
 
@@ -130,7 +131,8 @@ class _Container:
             for (key, value), now in zip(saved, new[half:], strict=True):
                 if not _is_equal(value, now):
                     yield Change(self.lead.inside(key), value, now, undo)
-                    return
+            if all(map(_is_equal, old[:half], new[:half])):
+                return
         keys = {*old[:half]} ^ {*new[: len(new) // 2]} if isinstance(self.container, dict) else ()
         yield Change(self.lead.inside(next(iter(keys), None)), old, new, undo)
 
@@ -154,12 +156,14 @@ class _Array:
 
     def changes(self) -> Iterator[Change]:
         if not self.is_same():
-            yield Change(self.lead, self.table, self.table, self._overwrite)
+            yield Change(self.lead, self.table, self.table, partial(self._overwrite, self.saved))
 
-    def _overwrite(self) -> None:
-        if isinstance(self.saved, bytearray) and isinstance(array := self.table, np.ndarray):
-            in_order = array.T if array.flags.f_contiguous else array
-            in_order[...] = np.frombuffer(self.saved, array.dtype).reshape(in_order.shape)
+    def _overwrite(self, saved: bytearray | int) -> None:
+        array = np.asarray(self.table)
+        if isinstance(saved, bytearray) and len(saved) == array.nbytes:
+            old = np.frombuffer(saved, array.dtype)
+            old = old.reshape(array.shape, order="F" if array.flags.f_contiguous else "C")
+            getattr(self.table, "iloc", self.table)[...] = old
 
 
 class Watch:
@@ -203,27 +207,32 @@ class Watch:
             pass
         return bool(self.changes())
 
-    def changes(self, forget_vouched: bool = False) -> list[Change]:
+    def changes(self) -> list[Change]:
         """All that differs. A number that has given way to an equal one does not."""
-        found = [change for watched in self._watched for change in watched.changes()]
         self._is_same = None
-        if forget_vouched:
-            leads = {change.lead for change in found if change.lead.is_vouched}
-            self._watched = [watched for watched in self._watched if watched.lead not in leads]
-            return [change for change in found if not change.lead.is_vouched]
-        return found
+        return [change for watched in self._watched for change in watched.changes()]
+
+    def forget_changed(self) -> None:
+        self._watched = [watched for watched in self._watched if not any(watched.changes())]
+        self._is_same = None
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [watched.table for watched in self._watched if isinstance(watched, _Array)]
 
     @contextmanager
     def undoable(self) -> Iterator[None]:
-        """A block that cannot write to the arrays of which there is no copy to go back to."""
-        with ExitStack() as stack:
-            for watched in self._watched:
-                is_large = isinstance(watched, _Array) and type(watched.saved) is int
-                array = getattr(watched, "table", None)
-                if is_large and isinstance(array, np.ndarray) and array.flags.writeable:
-                    stack.callback(array.setflags, write=True)
-                    array.setflags(write=False)
+        """A block in which there is a copy of every array to go back to, however large."""
+        large = [
+            (w, w.saved) for w in self._watched if isinstance(w, _Array) and type(w.saved) is int
+        ]
+        try:
+            for watched, _ in large:
+                watched.saved = bytearray(_layout_and_content(watched.table)[1])
             yield
+        finally:
+            for watched, checksum in large:
+                watched.saved = checksum
 
     def _generated(self) -> Callable[[], bool]:
         """Objects and names reach the code by number, so no text of the user's becomes code."""

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.compiler.trace import Tracer
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Tensor
 from tinygrad_mlp.engine.dispatch import Array, Value
-from tinygrad_mlp.engine.mode import predicting, recording
+from tinygrad_mlp.engine.mode import interpreter, predicting, recording
+from tinygrad_mlp.engine.ownership import private_copy
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.nn.data import (
     Table,
@@ -27,7 +29,8 @@ from tinygrad_mlp.staging.jit import Jitted
 
 Finish = Callable[[Any, Value], Value]  # what to make of a model's outputs
 _CHUNK_ROWS = 1024
-_DENSE_ELEMENTS = 1 << 22  # the most that is made of a sparse matrix at once
+_DENSE_ELEMENTS = 1 << 22  # the most that is made of a sparse matrix, or by a layer, at once
+_FEW_ROWS = 256
 
 
 class Predictor:
@@ -42,12 +45,18 @@ class Predictor:
         return Predictor, ()
 
     def __call__(self, model: Any, x: Any, finish: Finish) -> Tree:
-        tables = _tables(model, x)
+        traced = [value_of(part) for part in leaves(x)] if interpreter.get() else []
+        is_traced = any(isinstance(part, Tracer) for part in traced)  # as a teacher in a loss is
+        tables = traced if is_traced else _tables(model, x)
         tokens = recording.set(False), predicting.set(True)
         try:
+            if is_traced:
+                return _finished(model, finish, *tables)
             count, size = tables[0].shape[0], _CHUNK_ROWS
-            for table in filter(is_sparse, tables):
-                size = min(size, max(1, _DENSE_ELEMENTS // max(1, row_size(table))))
+            widths = [row_size(table) for table in tables if is_sparse(table)]
+            if count > _FEW_ROWS:
+                widths += [weight.shape[-1] for weight in model.parameters() if weight.shape]
+            size = min(size, max(1, _DENSE_ELEMENTS // max([1, *widths])))
             if count <= size or (len(tables) == 1 and tables[0].ndim == 1):  # which is one row
                 return self._chunk(model, tables, slice(0, count), finish, 0)
             # The last chunk overlaps the one before, and so is no new shape.
@@ -106,4 +115,5 @@ def _finished(model: Any, finish: Finish, *inputs: Value) -> Tree:
     for x in inputs:
         if not all_finite(x):
             require_finite(x, "x")
-    return finish(model, map_leaves(value_of, model(*inputs)))
+    # Copies, since a model may well write `x /= 255`.
+    return finish(model, map_leaves(value_of, model(*map(private_copy, inputs))))

@@ -6,6 +6,8 @@ from operator import attrgetter, is_
 from threading import RLock
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tinygrad_mlp.compiler.executable import (
     Code,
     Executable,
@@ -78,6 +80,9 @@ class Compiled:
         self._places = [(self.executable.state[k], updated[k]) for k in used]
         self._expected: list[Any] = [None] * len(used)
 
+    def suits_gradients(self) -> bool:
+        return self.trace.suits(self.guard.tensors)
+
     def take_tensors(self) -> None:
         """Bring in each Tensor that is not as the last run left it."""
         expected = self._expected
@@ -112,17 +117,23 @@ class Compiled:
         changes = [(k, in_place, next(results)) for k, in_place in trace.changes]
         new_grads = [(tensors[k].origin, next(results) if gets else None)
                      for k, gets in trace.gets_grad.items()]  # fmt: skip
+        overwritten = [k for k, in_place in trace.changes if in_place]
         cleared = [leaf for leaf, place in new_grads if place is None]
         filled = [(leaf, place) for leaf, place in new_grads if place is not None]
 
         def call(args: Tree, given: Sequence[Any]) -> Any:
+            if overwritten and self._is_aliased(overwritten, given):
+                return CHECK_FAILED
             with lock:
                 take()
                 for place, k in arguments:
                     place[...] = given[k]
                 for place, leaf in old_grads:
                     place[...] = leaf.grad
-                if run():
+                try:
+                    if run():
+                        return CHECK_FAILED
+                except Exception:  # from a NumPy step. The function itself may well catch it.
                     return CHECK_FAILED
                 for leaf in cleared:
                     leaf.grad = None
@@ -133,6 +144,14 @@ class Compiled:
                 return result()
 
         return call
+
+    def _is_aliased(self, overwritten: list[int], given: Sequence[Any]) -> bool:
+        """Whether an argument that changes in place shares its memory with anything else."""
+        held = [*given, *self.guard.watch.arrays, *map(_value, self.guard.tensors)]
+        arrays = [(k, array) for k, array in enumerate(held) if isinstance(array, np.ndarray)]
+        return any(
+            np.may_share_memory(given[k], x) for k in overwritten for n, x in arrays if n != k
+        )
 
 
 def _reader(template: Tree, outputs: Any) -> Callable[[], Tree]:

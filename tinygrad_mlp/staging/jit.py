@@ -1,13 +1,16 @@
 """`jit`: run each kind of call eagerly or compiled, whichever pays."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache, wraps
+from functools import update_wrapper
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.engine.core import Tensor
+from tinygrad_mlp.engine.dispatch import Detached
 from tinygrad_mlp.engine.mode import in_step, interpreter, predicting, recording, transform
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.guard.purity import PLAIN
@@ -16,6 +19,7 @@ from tinygrad_mlp.staging.compiled import CHECK_FAILED, Compiled
 from tinygrad_mlp.staging.stage import Staged, array, is_array, stage
 
 _VARIANTS_KEPT = 256
+_KNOWN_BY_CONTENT = (list, tuple, dict, Tensor, np.ndarray, np.generic)
 _NAMED = ("numpy", "native")
 
 
@@ -32,13 +36,31 @@ def jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise TypeError(f"jit takes a function, not {fn!r}.")
-    jitted = Jitted(fn, "jit")
+    return _Function(fn)
 
-    @wraps(fn, updated=())
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        return jitted.call(args, kwargs)
 
-    return compiled
+class _Function:
+    """What `jit` returns. It binds, copies and pickles as the function itself would."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        update_wrapper(self, fn, updated=())
+        self._jitted = Jitted(fn, "jit")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._jitted.call(args, kwargs)
+        if self._jitted.drops_graph and recording.get():
+            return map_leaves(_detached, result)
+        return result
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        fn = self._jitted.fn
+        named: Any = sys.modules.get(getattr(fn, "__module__", ""))
+        for name in getattr(fn, "__qualname__", "").split("."):
+            named = getattr(named, name, None)
+        return fn.__qualname__ if named is self else (jit, (fn,))
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +70,7 @@ class _Variant:
     calls: int = 0
     due: int = 0  # the call at which to think again about compiling
     compiled: Compiled | None = None
+    spare: Compiled | None = None  # a step that accumulates gradients has two forms
     compiled_at: int | None = None
     pause: int = 0  # the calls to let pass after a change, if changes come often
     passes_graph: bool = False
@@ -71,7 +94,8 @@ class Jitted:
         self._numbers: tuple[type, ...] = (float, int)  # those that may vary without a new trace
         self._calls = self._compiled_calls = self._compilations = 0
         self._seconds = 0.0  # that compiled code saves a call, once that is known
-        self._is_validated = backend != "jit"
+        self.drops_graph = False  # whether results depend on weights that get no gradient
+        self._validated: set[bool] = set() if backend == "jit" else {False, True}  # by `recording`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs)
@@ -84,7 +108,7 @@ class Jitted:
             self.last = "eager"
             return self.fn(*args, **kwargs)
         given: list[Any] = []
-        key: list[Any] = [recording.get(), predicting.get()]
+        key: list[Any] = [recording.get(), predicting.get(), len(args)]
         if not (
             self._describe(args, given, key)
             and (not kwargs or self._describe([kwargs], given, key))
@@ -94,10 +118,16 @@ class Jitted:
         variant.calls += 1
         self._calls += 1
 
-        compiled = variant.compiled
-        if compiled and (
-            compiled.guard.changed() or not compiled.trace.suits(compiled.guard.tensors)
+        if (
+            (compiled := variant.compiled)
+            and compiled.trace.had_grad
+            and not compiled.suits_gradients()
         ):
+            variant.compiled, variant.spare, variant.due = variant.spare, variant.compiled, 0
+            if (compiled := variant.compiled) and not compiled.suits_gradients():
+                self._drop(variant)
+                compiled = None
+        if compiled and compiled.guard.changed():
             self._drop(variant)
             compiled = None
         if not compiled and (variant.calls >= variant.due or expected > 2 * variant.due):
@@ -129,11 +159,11 @@ class Jitted:
             elif kind in self._numbers:
                 given.append(leaf)
                 key.append(kind)
-            elif _is_known_by_identity(kind):
+            elif kind not in PLAIN and not isinstance(leaf, _KNOWN_BY_CONTENT):  # as a model is not
                 given.append(leaf)
                 key.append(id(leaf))
             elif isinstance(leaf, (list, tuple, dict)):
-                key += (kind, tuple(leaf) if isinstance(leaf, dict) else len(leaf))
+                key += (kind, repr([*leaf]) if isinstance(leaf, dict) else len(leaf))
                 if not self._describe(
                     leaf.values() if isinstance(leaf, dict) else leaf, given, key
                 ):
@@ -165,7 +195,7 @@ class Jitted:
         is_named = self.backend in _NAMED
         is_known = is_named or variant.compiled_at is not None
         variant.due = 0 if is_named else calls + 1 + calls // 8
-        if self._is_validated and not is_known and not self._pays(variant, calls):
+        if recording.get() in self._validated and not is_known and not self._pays(variant, calls):
             self.reason = self.reason or "There have been too few such calls to repay compiling."
             return None
         try:
@@ -178,7 +208,9 @@ class Jitted:
             return None
         if staged is None:
             return None
-        self._is_validated, self._seconds = True, _seconds_saved(staged)
+        self._validated.add(recording.get())
+        self._seconds = _seconds_saved(staged)
+        self.drops_graph |= staged.traces[0].drops_graph
         if staged.traces[0].passes_graph:
             variant.due, variant.passes_graph = 1 << 62, True
         elif is_known or self._pays(variant, calls):
@@ -192,18 +224,21 @@ class Jitted:
         return variant.compiled
 
     def _stage(self, call: Tree, effects_may_stop: bool) -> Staged | None:
-        """None if it has to be tried again, with fewer kinds of number as inputs."""
-        fn = self.fn
-        try:
-            return stage(
-                lambda args, kwargs: fn(*args, **kwargs), [call], self._numbers, effects_may_stop
-            )
-        except Exception:
-            kinds = {type(leaf) for leaf in leaves(call)}
-            if not kinds.intersection(self._numbers):
-                raise
-            self._numbers, self._variants = self._numbers[:-1], {}
-            return None
+        """None if the call needs some numbers as they are, and so is of another kind."""
+        fn, kinds = self.fn, {type(leaf) for leaf in leaves(call)}
+        numbers = self._numbers
+        while True:
+            try:
+                staged = stage(lambda args, kw: fn(*args, **kw), [call], numbers, effects_may_stop)
+                break
+            except Exception:
+                if not kinds.intersection(numbers):
+                    raise
+                numbers = numbers[:-1]
+        if numbers == self._numbers:
+            return staged
+        self._numbers, self._variants = numbers, {}
+        return None
 
     def _pays(self, variant: _Variant, calls: int) -> bool:
         """The commonest kinds of call are compiled soon, the rest out of the time that saves."""
@@ -223,14 +258,6 @@ class Jitted:
         return Jitted, (self.fn, self.backend)
 
 
-@lru_cache(256)
-def _is_known_by_identity(kind: type) -> bool:
-    """As a model or a function is."""
-    return kind not in PLAIN and not issubclass(
-        kind, (list, tuple, dict, Tensor, np.ndarray, np.generic)
-    )
-
-
 def _seconds_saved(staged: Staged) -> float:
     """Compiled code compares captured arrays at each call, and fetches others' weights."""
     program, tensors = staged.traces[0].program, staged.guard.tensors
@@ -239,6 +266,11 @@ def _seconds_saved(staged: Staged) -> float:
     fetched = sum(t.value.nbytes for t, old, new in kept if old is new and t.writer is not None)
     extra = costs.seconds_to_copy(fetched + watch.bytes + 10 * watch.bytes_to_checksum)
     return costs.seconds_on_numpy(program) - extra
+
+
+def _detached(leaf: Any) -> Any:
+    is_float = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind == "f"
+    return np.asarray(leaf).view(Detached) if is_float else leaf
 
 
 def _released(leaf: Any) -> Any:

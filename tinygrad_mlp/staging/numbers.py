@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.program import Program, Var, fingerprint
-from tinygrad_mlp.compiler.trace import Tracer, Tracing, refuse
+from tinygrad_mlp.compiler.trace import TraceError, Tracer, Tracing, refuse
 from tinygrad_mlp.engine.core import Node, Op
 from tinygrad_mlp.engine.dispatch import Array, Settings, Value
 from tinygrad_mlp.ops.define import OPS
+from tinygrad_mlp.ops.logic import assertion
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow"
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
 
 class Number(Tracer):
@@ -36,21 +37,39 @@ class Number(Tracer):
     def __format__(self, spec: str) -> str:
         return self.item()
 
+    __str__ = Tracer.item
 
-def _staying_a_number(method: Callable[..., Any]) -> Callable[..., Any]:
+
+def _among_numbers(name: str, reflected: bool) -> Callable[..., Any]:
+    """An operator that, given only Python numbers, does what Python does or else refuses."""
+    method = getattr(Tracer, f"__{'r' * reflected}{name}__")
+
     def operator(self: Number, *other: Any) -> Any:
+        if not all(type(x) in (int, float, bool, Number) for x in other):
+            return method(self, *other)
+        kinds = {type(_weak(x)) for x in (self, *other)}
+        if name in _ARITHMETIC and (bool in kinds or (name in ("mul", "pow") and kinds == {int})):
+            refuse("arithmetic that NumPy's integers and booleans do differently", "Use floats")
+        if name in ("truediv", "floordiv", "mod"):
+            assertion(np.not_equal(self if reflected else other[0], 0))
         result = method(self, *other)
-        if all(type(x) in (int, float, bool, Number) for x in other):
-            return Number(result.tracing, result.symbol, result.example)
-        return result
+        return Number(result.tracing, result.symbol, result.example)
 
     return operator
 
 
-for _name in (*(side + name for name in _ARITHMETIC.split() for side in ("", "r")), "neg", "abs"):
-    setattr(Number, f"__{_name}__", _staying_a_number(getattr(Tracer, f"__{_name}__")))
-for _name in _ARITHMETIC.split():
+for _name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs"):
+    setattr(Number, f"__{_name}__", _among_numbers(_name, reflected=False))
+for _name in _ARITHMETIC:
+    setattr(Number, f"__r{_name}__", _among_numbers(_name, reflected=True))
     setattr(Number, f"__i{_name}__", getattr(Number, f"__{_name}__"))
+
+
+def as_number(value: Value) -> Any:
+    """`value.item()`, but in a trace still a tracer, so that it may change."""
+    if isinstance(value, Tracer) and isinstance(value.tracing, NumberTracing):
+        return Number(value.tracing, value.symbol, value.example)
+    return value.item()
 
 
 class NumberTracing(Tracing):
@@ -82,14 +101,17 @@ class NumberTracing(Tracing):
             self._depth -= 1
 
     def note(self, op: Op, values: Sequence[Value], settings: Settings) -> Value:
-        if op is OPS["power"] and all(type(_weak(x)) is int for x in values):
-            refuse("a power of whole numbers, which may overflow,", "Use floats")
         if op.is_elementwise and len(values) > 1 and any(map(self._needs_dtype, values)):
             operands = values[op is OPS["where"] :]
             dtype = np.result_type(*(_weak(x) for x in operands))
             typed = [self._as(x, dtype) if self._needs_dtype(x) else x for x in operands]
             values = [*values[: len(values) - len(typed)], *typed]
-        return super().note(op, values, settings)
+        try:
+            return super().note(op, values, settings)
+        except (np.linalg.LinAlgError, IndexError) as error:
+            # The code may catch it and go on, by a route that other values would not take.
+            self.refusal = TraceError(f"Cannot trace code that goes on after {error!r}.")
+            raise
 
     def _needs_dtype(self, value: Value) -> bool:
         return type(value) is Number or (type(value) is float and value in self._settings)

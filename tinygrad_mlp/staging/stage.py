@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from tinygrad_mlp.compiler.program import Program
 from tinygrad_mlp.compiler.trace import TraceError, Tracer, refuse
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Leaf, Node, Tensor, serials, wrap
-from tinygrad_mlp.engine.dispatch import NotRecordableError, Value
+from tinygrad_mlp.engine.dispatch import Detached, NotRecordableError, Value
 from tinygrad_mlp.engine.mode import in_step, predicting, recording, setting
-from tinygrad_mlp.engine.objects import entries
+from tinygrad_mlp.engine.objects import entries, parts, reachable
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.trees import Tree, leaves, leaves_with_paths, map_leaves, rebuild
 from tinygrad_mlp.guard import Guard
@@ -44,6 +45,7 @@ class Trace:
     had_grad: dict[int, bool] = field(default_factory=dict)  # by the Tensor's position
     gets_grad: dict[int, bool] = field(default_factory=dict)
     passes_graph: bool = False  # from weights among the arguments, for the caller's `backward`
+    drops_graph: bool = False  # from other weights
     builds: dict[Hashable, Any] = field(default_factory=dict)  # what it has been compiled to
 
     def suits(self, tensors: Sequence[Tensor]) -> bool:
@@ -69,7 +71,7 @@ def is_array(leaf: Any) -> bool:
     """Whether an argument is just values. A weight or a Buffer is known by identity."""
     if type(leaf) is Tensor:
         return not leaf.origin.requires_grad
-    return type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, np.generic)
+    return type(leaf) in (np.ndarray, np.memmap, Detached) or isinstance(leaf, np.generic)
 
 
 _traces: dict[Hashable, Trace] = {}  # the most recently used last
@@ -108,18 +110,21 @@ def _stage(
             raise TraceError(f"{obstacle}\nIf it is harmless, say so with tg.assume_pure.")
         return guard
 
-    def traced(guard: Guard) -> list[Trace]:
-        return [_trace(fn, *call, guard.tensors) for call in zip(calls, is_input, strict=True)]
+    def traced(guard: Guard, order: Iterable[int]) -> Iterator[Trace]:
+        return (_trace(fn, calls[k], is_input[k], guard.tensors) for k in order)
 
     guard = guarded()
+    if guard.names.tests_types and any(type(x) in numbers for x in leaves(calls[0])):
+        raise TraceError("A tracer would not pass for a number in this code's tests of types.")
     mode = guard.key, numbers, recording.get(), predicting.get()
     keys = [(mode, repr(map_leaves(_layout, args))) for args in calls]
     known = [_traces.pop(key, None) for key in keys]
     traces = [trace for trace in known if trace and trace.suits(guard.tensors)]
     if len(traces) < len(calls):
-        traces, changes = _watching(guard, traced)
+        traces, changes = _watching(guard, traced(guard, range(len(calls))))
         if changes:
             return _despite(changes, Staged(guard, traces), guarded, traced, effects_may_stop)
+    _refuse_shared_memory(guard, traces[0].program)
     for key, trace in zip(keys, traces, strict=True):
         if guard.watch.bytes <= _BYTES_KEPT and _is_worth_keeping(trace.program):
             _traces[key] = trace
@@ -128,11 +133,25 @@ def _stage(
     return Staged(guard, traces)
 
 
+def _refuse_shared_memory(guard: Guard, program: Program) -> None:
+    for tensor, old, new in zip(guard.tensors, program.inputs, program.outputs, strict=False):
+        is_exposed = old is not new and tensor.writer is not None
+        if is_exposed and any(np.may_share_memory(tensor.value, x) for x in guard.watch.arrays):
+            raise TraceError(
+                "The code changes a Tensor, and also reads an array that is that Tensor's .data. "
+                "Read .data inside the function, or keep a copy."
+            )
+
+
 def _is_worth_keeping(program: Program) -> bool:
     """Not if it is large, nor if it calls the user's code, which may change behind our back."""
     constants = {var for step in program.steps for var in step.sources if var.constant is not None}
     is_small = sum(var.size * var.dtype.itemsize for var in constants) <= _BYTES_KEPT
-    return is_small and not any(step.kind == "foreign" for step in program.steps)
+    return is_small and not _calls_user(program)
+
+
+def _calls_user(program: Program) -> bool:
+    return any(step.kind == "foreign" for step in program.steps)
 
 
 def _named_tuples(tree: Tree) -> list[type]:
@@ -150,42 +169,65 @@ def _layout(leaf: Any) -> Any:
     return (type(leaf), leaf.shape, leaf.dtype) if is_array(leaf) else type(leaf)
 
 
-def _watching(
-    guard: Guard, run: Callable[[Guard], list[Trace]]
-) -> tuple[list[Trace], list[Change]]:
-    try:
-        with guard.watch.undoable():
-            return run(guard), guard.watch.changes(forget_vouched=True)
-    except BaseException:
-        _undo(guard.watch.changes())
-        raise
+def _watching(guard: Guard, run: Iterator[Trace]) -> tuple[list[Trace], list[Change]]:
+    """The traces, and what has changed meanwhile. Code that is vouched for may change things."""
+
+    def changes() -> list[Change]:
+        found = guard.watch.changes()
+        return [c if guard.names.could_make(c) else c._replace(undo=lambda: None) for c in found]
+
+    traces, found = [], []
+    with guard.watch.undoable() if guard.names.mutates else nullcontext():
+        try:
+            for trace in run:
+                traces.append(trace)
+                found += changes()  # now, since the next call may change it back
+        except BaseException:
+            _undo(changes())
+            raise
+    if found and all(change.lead.is_vouched for change in found):
+        _undo([change for change in found if _holds_tracer(change)])
+        guard.watch.forget_changed()
+        return traces, []
+    return traces, found
+
+
+def _holds_tracer(change: Change) -> bool:
+    inside = reachable(change.new, lambda x: () if isinstance(x, Tensor | Tracer) else parts(x))
+    return any(isinstance(value_of(thing), Tracer) for _, thing in inside)
 
 
 def _despite(
     changes: list[Change],
     first: Staged,
     guarded: Callable[[], Guard],
-    traced: Callable[[Guard], list[Trace]],
+    traced: Callable[[Guard, Iterable[int]], Iterator[Trace]],
     effects_may_stop: bool,
 ) -> Staged:
     """The run changed something. A second run shows whether that matters."""
     try:
         guard = guarded()
         tensors, guard.tensors = guard.tensors, first.guard.tensors
-        traces, later = _watching(guard, traced)
-        pairs = zip(first.traces, traces, strict=True)
-        is_alike = all(a.program.structure() == b.program.structure() for a, b in pairs)
+        count = len(first.traces)
+        order = range(-1 if count > 1 else 0, count)  # so that one call follows another than before
+        traces, later = _watching(guard, traced(guard, order))
+        pairs = zip([first.traces[k] for k in order], traces, strict=True)
+        # A user's op sees real values. What it saves is the same twice only for the same example.
+        is_alike = not _calls_user(traces[0].program) and all(
+            (a.program.structure(), a.result) == (b.program.structure(), b.result) for a, b in pairs
+        )
         has_same_tensors = [*map(id, tensors)] == [*map(id, guard.tensors)]
-        if is_alike and has_same_tensors and not later:  # it only filled a cache, or set a flag
-            return Staged(guard, traces)
+        if is_alike and has_same_tensors and not later and not any(map(_holds_tracer, changes)):
+            return Staged(guard, traces[-count:])  # it only filled a cache, or set a flag
+        lasting = guard.watch.changes() if later else []
         _undo(later)
     except TraceError:
-        is_alike, later = False, []
+        is_alike, lasting = False, []
     except BaseException:
         _undo(changes)
         raise
     _undo(changes)
-    counters = [change for change in later if is_constant(change.old) and is_constant(change.new)]
+    counters = [c for c in lasting if is_constant(c.old) and is_constant(c.new)]
     if effects_may_stop and is_alike and not counters:
         return Staged(guarded(), first.traces)
     lead = (counters or changes)[0].lead
@@ -238,7 +280,8 @@ def _trace(
         if [(t.origin, t.origin.requires_grad) for t in shadows] != origins:
             refuse("freezing or replacing a weight", "Do that between calls")
         outputs += _gradients(trace, tracing, shadows)
-        trace.passes_graph = all(needs_grad) and not trace.gets_grad
+        if needs_grad[1] and not trace.gets_grad:
+            trace.passes_graph, trace.drops_graph = needs_grad[0], not needs_grad[0]
         return outputs
 
     try:
@@ -252,7 +295,20 @@ def _trace(
 def _stand_in(argument: Any, tracing: NumberTracing) -> Any:
     if isinstance(argument, Tensor):
         return wrap(tracing.input(argument.value))
-    return tracing.input(np.asarray(argument)) if is_array(argument) else tracing.number(argument)
+    if not is_array(argument):
+        return tracing.number(argument)
+    tracer = tracing.input(np.asarray(argument))
+    is_cell = isinstance(argument, np.ndarray) and not argument.shape
+    return _Cell(tracing, tracer.symbol, tracer.example) if is_cell else tracer
+
+
+class _Cell(Tracer):
+    """A 0-d array. Unlike the scalars that other 0-d tracers stand for, `+=` would change it."""
+
+    __slots__ = ()
+
+    def overwritten(self, new: Value) -> Value:
+        refuse("a change to a 0-d array in place", "Write `t = t + 1`, and return it")
 
 
 def _result(trace: Trace, result: Tree) -> list[Value]:
@@ -262,6 +318,8 @@ def _result(trace: Trace, result: Tree) -> list[Value]:
         if isinstance(value := value_of(leaf), Tracer | np.ndarray | np.generic):
             outputs.append(value)
             return number if type(value) is Number else array
+        if isinstance(leaf, str) and "<traced" in leaf:
+            refuse("turning a value into text", "Return the value")
         if not is_constant(leaf):
             raise TraceError(
                 f"Compiled code cannot return a {type(leaf).__name__}. Return arrays and numbers, "

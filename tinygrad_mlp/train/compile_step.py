@@ -1,5 +1,6 @@
 """A training step to call from a loop of your own."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class TrainingStep:
 
     def __init__(self, step: Step, backend: str) -> None:
         self._step = step
-        self._jitted = Jitted(lambda inputs, targets: _checked_step(step, inputs, targets), backend)
+        self._jitted = Jitted(partial(_checked_step, step), backend)
 
     @property
     def backend(self) -> str:

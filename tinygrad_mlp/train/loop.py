@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tinygrad_mlp.compiler.numpy_source import ShapeChangedError
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.train.checkpoint import Checkpoint, TrainingState
 from tinygrad_mlp.train.choice import Choice
@@ -82,11 +83,18 @@ class Loop:
                 self._non_finite = self.checkpoint.count_non_finite()
             count = 1
             is_watched = one_at_a_time or self._optimizer.schedule
-            if not is_watched and choice.compiled and not choice.compiled.guard.reads("_epoch"):
+            if not is_watched and choice.compiled and "_epoch" not in choice.compiled.guard.names:
                 most = min(self._burst // per_epoch, _BURST_ROWS // len(self.rows.chosen))
                 count = min(max(most, 1), remaining)
             before = self.checkpoint
-            self._train(runner, count)
+            try:
+                self._train(runner, count)
+            except ShapeChangedError as error:
+                if self.backend != "auto":
+                    raise
+                before.restore()
+                choice.give_up(str(error))
+                continue
             yield before
             self.progress.update(self.history)
 

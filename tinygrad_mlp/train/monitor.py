@@ -12,6 +12,7 @@ from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import wrap
 from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.mode import predicting, recording
+from tinygrad_mlp.engine.ownership import private_copy
 from tinygrad_mlp.engine.trees import Tree, map_leaves
 from tinygrad_mlp.nn.data import row_size
 from tinygrad_mlp.nn.losses import LOSSES
@@ -47,6 +48,7 @@ class Scorer:
         model, loss = self.task.model, self.loss
 
         def evaluate(inputs: tuple[Array, ...], *given: Any) -> tuple[Tree, Any]:
+            inputs, given = map_leaves(private_copy, (inputs, given))  # the user's code may write
             outputs = map_leaves(value_of, model(*inputs))
             outputs = outputs.reshape(1) if getattr(outputs, "ndim", 1) == 0 else outputs
             return outputs, loss(map_leaves(wrap, outputs), *given) if given else None
