@@ -92,7 +92,7 @@ class Diagnosis:
         mended = {k for mend in mends for k in mend.parameters}
         found = [(mend.parameters, self._of_mend(mend)) for mend in mends]
         for cause in self.causes([k for k in self.wrong if k not in mended]):
-            story = self._story(cause) + bounds * (cause.clues[0] is _UNKNOWN)
+            story = self.story(cause) + bounds * (cause.clues[0] is _UNKNOWN)
             found.append((cause.parameters, Finding(None, cause.clues[0].kind, story)))
         depth = {k: n for n, layer in enumerate(self.truth.layers) for k in layer}
         found.sort(
@@ -136,7 +136,7 @@ class Diagnosis:
                     if x.clues[0][:2] == causes[0].clues[0][:2]
                 )
                 kind = cause.clues[0].kind
-                story = story if mend.is_in_loss else symptoms._story(cause)
+                story = story if mend.is_in_loss else symptoms.story(cause)
         for rival in edit.rivals[:2]:
             change = " ".join(rival.after.split())
             story += f" Changing {Site(rival.file, rival.line)} to `{change}` does as well."
@@ -162,7 +162,8 @@ class Diagnosis:
             for k, j in places.items()
         }
 
-    def _story(self, cause: Cause) -> str:
+    def story(self, cause: Cause) -> str:
+        """What to tell the learner about `cause`."""
         (kind, sentence, detail, *_), k, subject = cause.clues[0], cause.parameters[0], self.subject
         if kind == "unknown":
             return sentence.format(
