@@ -1,9 +1,11 @@
 """The line and the fix: what the search finds, and what it must leave alone."""
 
 import logging
+import os
 import pickle
 import runpy
 import sys
+from traceback import walk_stack
 from unittest.mock import Mock
 
 import numpy as np
@@ -232,6 +234,34 @@ def test_an_edit_that_would_write_a_file_is_stopped(tmp_path):
 def test_an_edit_cannot_loop_for_ever():
     lines = "k = 3\n    while k != 0:\n        k -= 1"
     assert check(typed(with_lines(lines).replace("error + t", "np.sin(error)"))).patch
+
+
+def test_an_edit_cannot_call_itself_ever_deeper(monkeypatch):
+    monkeypatch.setattr(mending, "SECONDS", 1)
+    source = """
+def slope(w):
+    probe()
+    return np.cos(w) ** 3 + np.sort(w)
+
+CHECK = "verify", lambda w: np.sum(np.sin(w)), slope, np.arange(3.0)
+"""
+    depths = Mock()
+    probe = eval("lambda: seen(len([*walk(None)]))", {"seen": depths, "walk": walk_stack})
+    check(typed(source, {"np": np, "probe": probe}))
+    assert max(call.args[0] for call in depths.mock_calls) < len([*walk_stack(None)]) + 40
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_an_edit_cannot_fill_the_memory(monkeypatch):
+    import resource
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    granted = Mock()
+    grab = eval("lambda: granted(np.empty(2**32, np.int8).size)", {"granted": granted, "np": np})
+    source = with_lines("if len(x) < 0:\n        grab()").replace("error + t", "np.sin(error)")
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    assert check(typed(source, {"grab": grab})).patch
+    assert not granted.called and resource.getrlimit(resource.RLIMIT_AS) == before
 
 
 def test_nothing_is_printed_or_logged(capsys, caplog):

@@ -1,4 +1,4 @@
-"""What edited code is kept from doing: printing, looping for ever, and leaving the process.
+"""What edited code is kept from doing: printing, running away, and leaving the process.
 
 This guards against accidents in a learner's own program. It is no defence against an attacker.
 """
@@ -25,6 +25,7 @@ T = TypeVar("T")
 _OUTWARD = ("os.", "shutil.", "socket.", "subprocess.", "sqlite3.", "ctypes.dl", "builtins.input")
 _ONLY_LOOKING = ("os.listdir", "os.scandir", "os.walk")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_MEMORY = 2**27  # bytes; NumPy's linear algebra may reserve this much for each core
 _running = threading.local()
 
 
@@ -33,28 +34,40 @@ class Stopped(BaseException):
 
 
 class Sandbox:
-    """Runs code for a limited number of lines, and notes which of the user's functions ran."""
+    """Runs code within limits on lines and nested calls, and notes which user's functions ran."""
 
     def __init__(self) -> None:
         self.codes: dict[int, CodeType] = {}
-        self.lines = 0  # in the latest run
-        self.most_lines = np.inf
+        self.lines = self.deepest = 0  # in the latest run
+        self.most_lines = self.most_depth = np.inf
         self.has_failed = False
         self.trespass = ""
 
+    def limit_to_latest(self) -> None:
+        """Later runs may be much longer than the latest, and call a few helpers more deeply."""
+        self.most_lines, self.most_depth = 10 * self.lines + 1000, self.deepest + 5
+
     def attempt(self, function: Callable[[], T], patience: int = 1) -> T | None:
         """What `function` returns, or None if it fails, as most edited code does."""
-        lines, most_lines, self.has_failed = 0, patience * self.most_lines, False
+        lines = depth = self.deepest = 0
+        most_lines, most_depth = patience * self.most_lines, patience * self.most_depth
+        self.has_failed = False
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
+            nonlocal depth
             if not is_users_file((code := frame.f_code).co_filename):
                 return None
             self.codes[id(code)] = code
+            if (depth := depth + 1) > self.deepest:
+                self.deepest = depth
+                if depth > most_depth:
+                    raise Stopped
             return on_line
 
         def on_line(frame: FrameType, event: str, arg: Any) -> Any:
-            nonlocal lines
+            nonlocal lines, depth
             lines += 1
+            depth -= event == "return"
             if lines > most_lines:
                 raise Stopped
             return on_line
@@ -71,6 +84,25 @@ class Sandbox:
         finally:
             sys.settrace(debugger)
             _running.sandbox, self.lines = None, lines
+
+
+@contextmanager
+def limited_memory() -> Iterator[None]:
+    """An edit that asks for a huge array gets a MemoryError. Only Linux has such a limit."""
+    if sys.platform == "linux":
+        import resource
+
+        with open("/proc/self/statm", encoding="ascii") as pages:
+            reserved, in_use = (int(n) * mmap.PAGESIZE for n in pages.read().split()[:2])
+        most = reserved + in_use + _MEMORY * (4 + (os.cpu_count() or 1))
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        try:
+            resource.setrlimit(resource.RLIMIT_AS, (soft if 0 <= soft < most else most, hard))
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+    else:
+        yield
 
 
 @cache

@@ -24,7 +24,7 @@ from tinygrad_mlp.check.repair import kinds, source
 from tinygrad_mlp.check.repair.answers import RIGHT, Answer, Judge
 from tinygrad_mlp.check.repair.edits.expression import AMOUNT, Candidate
 from tinygrad_mlp.check.repair.observation import Statement, observe
-from tinygrad_mlp.check.repair.sandbox import Sandbox, open_channel, silence
+from tinygrad_mlp.check.repair.sandbox import Sandbox, limited_memory, open_channel, silence
 from tinygrad_mlp.check.repair.source import Function, shared_start
 from tinygrad_mlp.check.repair.version import Version
 from tinygrad_mlp.engine.sites import Site
@@ -84,7 +84,7 @@ def find_repair(
     search, sandbox = _Search(others, time.thread_time() + seconds, allow), Sandbox()
     with silence(), np.errstate(all="ignore"), Backup(reach or (judge, others)) as backup:
         answers = sandbox.attempt(judge)
-        sandbox.most_lines = 10 * sandbox.lines + 1000
+        sandbox.limit_to_latest()
         functions = source.editable([*sandbox.codes.values()])
         things = backup.things + within_reach([function.objects for function in functions])
         if trespass := sandbox.trespass or open_channel(things):
@@ -100,7 +100,8 @@ def find_repair(
             return Repair(
                 obstacle="No edit was tried, because the source of your functions cannot be found."
             )
-        return search.mend(start)
+        with limited_memory():
+            return search.mend(start)
 
 
 class _Find(NamedTuple):

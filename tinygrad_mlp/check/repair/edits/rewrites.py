@@ -21,6 +21,10 @@ _MIXED_UP = [
 ]  # fmt: skip
 
 
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    return sum(n > 1 for n in shape) > 1
+
+
 class Rewrites(Expression):
     def edits(self) -> Iterator[Candidate]:
         yield from self._operators()
@@ -105,6 +109,10 @@ class Rewrites(Expression):
         name = getattr(call.func, "attr", getattr(call.func, "id", ""))
         callee, whole = self.source.of(call.func), self.source.of(call)
         for other in (x for group in _MIXED_UP if name in group for x in group if x != name):
+            if other == "outer" and any(
+                _is_matrix(self.statement.value(x).shape) for x in call.args
+            ):
+                continue  # it would have the right shape for nothing, and might fill the memory
             yield self.swapping(
                 0.9 if name in ("sum", "mean") else 1.6,
                 {call.func: callee.removesuffix(name) + other},
