@@ -225,3 +225,45 @@ def test_a_data_set_of_many_lists_is_restored():
 
     assert tg.verify(loss, np.cos, W1)
     assert rows == [[float(k), 1.0] for k in range(3000)]
+
+
+class Dropped:
+    def __init__(self, stream):
+        self.W, self.stream = W1.copy(), stream
+
+    def draw(self):
+        return self.stream.random((6, 3)) < 0.5
+
+    def forward(self, x):
+        self.mask = self.draw()
+        self.x, self.out = x, x @ self.W * self.mask
+        return self.out
+
+    def loss(self, x):
+        return np.sum((self.forward(x) - Y) ** 2) / 2
+
+    def backward(self, error, mask):
+        self.dW = self.x.T @ (error * mask)
+        return error * mask @ self.W.T
+
+
+@pytest.mark.parametrize("stream", [np.random, np.random.default_rng(0)])
+@pytest.mark.parametrize("redraws", [False, True])
+def test_a_mask_must_be_kept_and_not_drawn_again(stream, redraws):
+    np.random.seed(0)
+
+    class Layer(Dropped):
+        def backward(self, error):
+            return super().backward(error, self.draw() if redraws else self.mask)
+
+        def from_cache(self):
+            self.backward(self.out - Y)
+
+        def from_scratch(self, x):
+            self.backward(self.forward(x) - Y)
+
+    net = Layer(stream)
+    cached = tg.verify(net.loss, net.from_cache, net, X)
+    reports = tg.verify_layer(net, X), cached, tg.verify(net.loss, net.from_scratch, net, X)
+    assert [report.ok for report in reports] == [not redraws] * 3
+    assert any("not drawn again" in note for note in cached.notes) == redraws

@@ -300,3 +300,19 @@ def test_functions_objects_and_streams_end_as_they_began(monkeypatch, interrupt)
 def test_source_lines_stay_text_in_html():
     report = check(typed(with_lines("").replace("(error + t)", "(error + t)  # <script>")))
     assert "&lt;script&gt;" in report._repr_html_() and "<script>" not in report._repr_html_()
+
+
+def test_a_lost_mask_is_not_mended_by_drawing_another():
+    source = """
+class Thinning:
+    def forward(self, x):
+        self.kept = 2.0 * np.random.randint(2, size=x.shape)
+        return x * self.kept
+
+    def backward(self, error):
+        return error
+
+CHECK = "verify_layer", Thinning(), np.arange(1.0, 31).reshape(5, 6)
+"""
+    np.random.seed(0)
+    assert check(typed(source, {"np": np})).findings[0].after == "return error * self.kept"

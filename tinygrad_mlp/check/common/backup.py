@@ -43,11 +43,7 @@ class Backup:
 
     def __init__(self, *roots: Any) -> None:
         self.things = within_reach(roots)
-        self._streams: list[Restore] = [
-            partial(np.random.set_state, np.random.get_state(legacy=False)),
-            partial(random.setstate, random.getstate()),
-            *filter(None, map(_backup_of_stream, self.things)),
-        ]
+        self._streams = _backups_of_streams(self.things)
         self._all: list[Restore] = []
         self._likely: dict[Restore, None] = {}  # to be changed by the next call, as an ordered set
         for thing in self.things:
@@ -79,6 +75,12 @@ class Backup:
         """Put the random streams back."""
         for restore in self._streams:
             restore()
+
+    def has_drawn(self) -> bool:
+        """Whether a random stream has moved on since it was put back."""
+        then, now = self._streams, _backups_of_streams(self.things)
+        with np.printoptions(threshold=sys.maxsize):  # a state is dicts of numbers and arrays
+            return [repr(x.args[-1]) for x in then] != [repr(x.args[-1]) for x in now]
 
 
 def restoring(*roots: Any) -> Backup:
@@ -194,7 +196,16 @@ def _backup_of_contents(thing: Any) -> Restore | None:
     return None
 
 
-def _backup_of_stream(thing: Any) -> Restore | None:
+def _backups_of_streams(things: list[Any]) -> list[partial[Any]]:
+    """Calls that put each stream back. The last argument of each is the saved state."""
+    return [
+        partial(np.random.set_state, np.random.get_state(legacy=False)),
+        partial(random.setstate, random.getstate()),
+        *filter(None, map(_backup_of_stream, things)),
+    ]
+
+
+def _backup_of_stream(thing: Any) -> partial[Any] | None:
     if isinstance(thing, np.random.Generator):
         return partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
     if isinstance(thing, np.random.RandomState):

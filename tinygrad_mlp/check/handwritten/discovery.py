@@ -53,6 +53,7 @@ def discover(subject: Subject) -> None:
     if not is_plain:
         _drop_data(subject, claimed)
     subject.require_repeatable()
+    subject.settle_draws()
 
 
 def _is_plain(subject: Subject) -> bool:

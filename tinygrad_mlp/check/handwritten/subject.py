@@ -40,6 +40,8 @@ class Subject:
     role = "gradient function"
     required: Sequence[Keys] = ()  # what must have a gradient, whatever it is called
     has_own_loss = True
+    replays = True  # whether the claim gets the same random draws as the loss, or the next ones
+    redraws = False  # whether it draws anew what it should have kept
 
     lr: float | None = None  # to read a gradient off the step that its weight takes
     given_rate = 0.1  # for a step that takes its rate as an argument
@@ -139,6 +141,27 @@ class Subject:
                 f"Your {self.role} gave different results for the same arguments. {remedy}"
             )
 
+    def settle_draws(self) -> None:
+        """Replay the loss's random draws only for a claim that runs a forward pass of its own.
+
+        To replay them for any other would pass off a new dropout mask as the old one.
+        """
+        point = perturbed([array.astype(np.float64) for array in self.given], 1e-2)
+        same_draws = iter([True, False, False])
+
+        def claims() -> list[Array]:
+            with self.undone():
+                self.loss_from(self.arguments(point))
+                if next(same_draws):  # or else the loss runs next with other masks
+                    self.backup.rewind()
+                return self._read(*self.run(point)[1:], point)
+
+        with self.undone():
+            self.run(point)
+            draws = not self.is_combined and self.backup.has_drawn()
+        self.replays = draws and self.has_own_loss and repeats(claims)
+        self.redraws = draws and not self.replays
+
     def keeps_state(self) -> bool:
         """Whether the claims differ from call to call, if only weights and streams are reset."""
 
@@ -178,7 +201,8 @@ class Subject:
             loss, result = _split(self.loss_call(arguments))
             return _number(loss).item(), result, arguments[0]
         loss = _number(self.loss_from(arguments)).item()  # many a backward pass reads its cache
-        self.backup.rewind()  # and one that runs the forward pass again must draw the same masks
+        if self.replays:
+            self.backup.rewind()
         between((arguments := self.arguments(point))[0])
         return loss, self.claim_call(arguments), arguments[0]
 

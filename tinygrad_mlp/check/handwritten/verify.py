@@ -222,6 +222,11 @@ def _report(outcomes: list[Diagnosis], notes: list[str], is_mendable: bool = Tru
     notes = subject.notes + notes + truth.notes + [repair.obstacle] * bool(repair.obstacle)
     if any(finding.kind == "unknown" for finding in findings) and not truth.replay:
         notes.append(_NO_GUARD)
+    if diagnosis.wrong and subject.redraws:
+        notes.append(
+            f"Your {subject.role} draws random numbers of its own. A dropout mask must be kept "
+            "from the forward pass, not drawn again."
+        )
     if subject.rate:
         notes.append(
             f"The learning rate was found to be {subject.rate:.6g}. "
