@@ -92,6 +92,112 @@ def test_inside_one_it_changes_a_tensor_that_was_made_there():
     assert tg.grad(fn)(np.ones(2)).tolist() == [1, 1]
 
 
+def through_a_0d_view(x):
+    h = x * x
+    first = h[0, ...]
+    first += x[1]
+    return h
+
+
+def through_a_squeezed_slice(x):
+    h = x * x
+    first = h[:1].squeeze()
+    first *= x[1]
+    return first * x
+
+
+def through_a_view_of_a_0d_view(x):
+    h = x * x
+    h[0, ...][None][0] = x[2]
+    return h
+
+
+def through_a_0d_zeros_like(x):
+    total = alias = np.zeros_like(x[0])
+    as_vector = total[None]
+    total += x[0]
+    total *= x[1]
+    return alias * x + as_vector
+
+
+def through_a_view_of_a_mask(x):
+    keep = x > 0
+    head, tail = keep[:2], keep[2:]
+    head &= x[:2] > 1.5
+    tail ^= True
+    return keep * x
+
+
+def through_conj(x):
+    h = x * x
+    h.conj()[0] = x[1]
+    np.conj(h)[1] = 0
+    return h
+
+
+def through_a_first_power(x):
+    h = np.outer(x, x)
+    np.linalg.matrix_power(h, 1)[0] = x
+    return h[0]
+
+
+def not_through_take(x):
+    h = np.outer(x, x)
+    np.take(h, x.argmax(), axis=0)[:] = 0
+    return h.sum(axis=0)
+
+
+def not_through_scalars(x):
+    m = np.outer(x, x) + np.eye(3)
+    scalars = [x[0], np.inner(x, x), np.vecdot(x, x), np.linalg.slogdet(m)[1], np.linalg.norm(m, 2)]
+    for scalar in scalars:
+        scalar += 1
+    return sum(scalars) * x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        through_a_0d_view,
+        through_a_squeezed_slice,
+        through_a_view_of_a_0d_view,
+        through_a_0d_zeros_like,
+        through_a_view_of_a_mask,
+        through_conj,
+        through_a_first_power,
+        not_through_take,
+        not_through_scalars,
+    ],
+)
+def test_a_write_goes_where_numpys_does(fn):
+    x = np.array([1.0, 2.0, 3.0])
+    slopes = [(fn(x + step) - fn(x - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    assert_allclose(tg.vjp(fn, x)[0], fn(x))
+    assert_allclose(tg.jacobian(fn)(x).T, slopes, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "alias_of",
+    [
+        np.asarray,
+        lambda out: np.asarray(out)[:1],
+        lambda out: np.asarray(out[:1]),
+        lambda out: out.flat,
+    ],
+)
+def test_no_gradient_enters_zeros_like_while_an_ndarray_shares_it(alias_of):
+    x = leaf([2.0, 3.0])
+    out = np.zeros_like(x)
+    alias, kept = alias_of(out), np.array(out)
+    with pytest.raises(tg.NotRecordableError, match=r"np\.asarray"):
+        out[0] = x[0]
+    alias[0] = 7
+    assert out.tolist() == [7, 0]
+    del alias
+    out[1] = x[1]
+    assert (out.tolist(), kept.tolist()) == ([7, 3], [0, 0])
+
+
 def test_a_reshape_is_refused_only_where_it_matters():
     t = tg.Tensor(np.zeros((2, 2)))
     flat, first = t.ravel(), t[0].reshape(2, 1)

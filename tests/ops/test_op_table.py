@@ -20,6 +20,7 @@ from op_table import CASES, TABLE
 import tinygrad_mlp as tg
 from tinygrad_mlp.engine.dispatch import IMPLEMENTATIONS, SCIPY_UFUNCS
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
+from tinygrad_mlp.engine.ownership import is_scalar
 from tinygrad_mlp.ops.define import OPS
 
 ROUNDING = {np.float64: 1e-13, np.float32: 1e-5}
@@ -50,6 +51,11 @@ def test_the_manual_lists_every_numpy_function():
     page = (Path(__file__).parents[2] / "docs" / "numpy.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`(?:linalg\.)?(\w+)`", page))
     assert FUNCTIONS - listed == {"getitem", "setitem"}
+
+
+@over([case for case in CASES if isinstance(case.fn(*case.inputs()), np.generic)])
+def test_where_numpy_gives_a_scalar_we_give_no_view(case):
+    assert is_scalar(case.fn(*leaves(case.inputs())))
 
 
 def test_each_op_is_run_by_its_own_row():

@@ -20,7 +20,7 @@ from tinygrad_mlp.engine.dispatch import (
     unmasked,
 )
 from tinygrad_mlp.engine.mode import in_rule, in_vmap, recording, transform
-from tinygrad_mlp.engine.ownership import Holder
+from tinygrad_mlp.engine.ownership import Holder, is_scalar
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.spellings import METHODS, missing_method, scipy_remedy
 
@@ -91,7 +91,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[[Conversions, Value], Any]:
             return self
         call = transform.get()
         is_local = call and self.origin.serial > call.began
-        if is_local and self.shape and fits_in(result, self):
+        if is_local and not is_scalar(self) and fits_in(result, self):
             self[...] = result
             return self
         return result
@@ -176,10 +176,16 @@ class Conversions(Holder):
         """The values as nested lists, without a gradient."""
         return self.numpy().tolist()
 
+    def conj(self) -> Self:
+        """Of real numbers NumPy's method gives the array itself, where its function copies."""
+        return self
+
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
     __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
     __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
+    __ixor__, __irshift__ = _in_place(np.bitwise_xor), _in_place(np.right_shift)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self.requires_grad:

@@ -55,6 +55,11 @@ class Holder(NumpyLike):
         return self.value
 
 
+def is_scalar(x: Value) -> bool:
+    """Whether `x` stands for a NumPy scalar, which never changes. Only arrays have a place."""
+    return not x.shape and not hasattr(x, "place")
+
+
 def private_copy(value: Value) -> Value:
     """An ndarray that shares no memory."""
     if type(value) is np.ndarray:

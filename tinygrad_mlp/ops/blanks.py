@@ -12,7 +12,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Tensor, wrap
-from tinygrad_mlp.engine.dispatch import Array, NumpyLike, Value, as_value, implements
+from tinygrad_mlp.engine.dispatch import (
+    Array,
+    NotRecordableError,
+    NumpyLike,
+    Value,
+    as_value,
+    implements,
+)
 from tinygrad_mlp.engine.mode import recording
 from tinygrad_mlp.engine.ownership import USER
 from tinygrad_mlp.engine.trees import leaves, map_leaves
@@ -39,7 +46,16 @@ class Blank(NDArrayOperatorsMixin, Tensor):
         return self._handed_on(function, *args, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.value, dtype, copy=copy)
+        array: Array = np.array(self.value, dtype, copy=copy)
+        if array is self.value:
+            # Views of this one keep it alive, where those of a plain view would skip to the owner.
+            array = np.lib.stride_tricks.as_strided(array)
+            _memory_of(self).loans[id(array)] = array
+        return array
+
+    @property
+    def flat(self) -> Any:
+        return np.asarray(self).flat
 
     def __getitem__(self, key: Any) -> Any:
         if any(map(_needs_tensor, leaves(key))):
@@ -95,9 +111,13 @@ class Blank(NDArrayOperatorsMixin, Tensor):
         return views.as_view(_blank(result), root, same_view)
 
     def _become_tensor(self) -> None:
-        root = views.root_of(self)
-        memory: Any = views.place_of(root)
-        for blank in [root, *(view() for view in memory.views.values())]:
+        memory = _memory_of(self)
+        if memory.loans:
+            raise NotRecordableError(
+                "np.asarray has made an ndarray of this array, and an ndarray cannot follow it "
+                "once it holds Tensors. Leave out np.asarray, or take a copy with np.array."
+            )
+        for blank in [views.root_of(self), *(view() for view in memory.views.values())]:
             if blank is not None:
                 blank.hold(blank.value.copy())
                 views.set_class(blank, Tensor)
@@ -113,9 +133,13 @@ def _handed_to_array(name: str) -> property:
     return property(attribute)
 
 
-for _name in {*dir(np.ndarray)} - {"data", "shape", "dtype", "base"}:
+for _name in {*dir(np.ndarray)} - {"data", "shape", "dtype", "base", "flat"}:
     if not _name.startswith("_"):
         setattr(Blank, _name, _handed_to_array(_name))
+
+
+def _memory_of(blank: Blank) -> Any:
+    return views.place_of(views.root_of(blank))
 
 
 def _plain(thing: Any) -> Any:
@@ -138,7 +162,10 @@ def _blank(array: Array) -> Value:
 def _like(a: Value, array: Array) -> Value:
     if array.dtype.kind not in "fbiu":
         return array
-    return _blank(array) if isinstance(a, Tensor) else a.constant(array)
+    like = _blank(array) if isinstance(a, Tensor) else a.constant(array)
+    if not array.shape:
+        views.place_of(like)  # which tells it from a scalar
+    return like
 
 
 def _filled_with(number: int) -> Callable[..., Value]:

@@ -8,6 +8,7 @@ from tinygrad_mlp.ops.define import op
 from tinygrad_mlp.ops.factors import Factorization, SlogdetResult
 from tinygrad_mlp.ops.linalg import identity, inv, nan_where
 from tinygrad_mlp.ops.prod import product_of_others
+from tinygrad_mlp.ops.views import scalar_if_0d
 
 _WORST_CONDITION = 1e7  # beyond it, the roundings of det and inv may not cancel to 8 digits
 
@@ -70,4 +71,4 @@ slogdet = Factorization(np.linalg.slogdet, _slogdet_rule)
 @implements(np.linalg.slogdet)
 def _slogdet(a: Value) -> SlogdetResult:
     packed = slogdet(a)
-    return SlogdetResult(np.sign(packed[..., 0]), packed[..., 1])
+    return SlogdetResult(np.sign(packed[..., 0]), scalar_if_0d(packed[..., 1]))

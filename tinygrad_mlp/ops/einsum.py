@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.engine.dispatch import NotRecordableError, Value, as_value, implements
-from tinygrad_mlp.ops.views import as_view
+from tinygrad_mlp.ops.views import as_view, scalar_if_0d
 
 
 class _Term(NamedTuple):
@@ -50,7 +50,7 @@ def _einsum(subscripts: str, *operands: Value, optimize: Any = False) -> Value:
     out = result.summed_to(set(output)).arranged(*([label] for label in output))
     if len(operands) == 1 and output and set(output) == sizes.keys():  # it only rearranges
         return as_view(out, operands[0], lambda array: np.einsum(subscripts, array))
-    return out
+    return scalar_if_0d(out)
 
 
 def _parse(subscripts: str, arrays: list[Value]) -> tuple[list[_Term], list[str]]:

@@ -185,7 +185,8 @@ def take(a: Value, indices: Value, axis: int | None = None) -> Value:
     a, axis = flat_unless(axis, a)
     indices = _index_array(indices)
     is_mask = indices.dtype == bool  # to `take` these are the numbers 0 and 1
-    return _getitem(a, along(axis, indices.astype(int) if is_mask else indices))
+    taken = _getitem(a, along(axis, indices.astype(int) if is_mask else indices))
+    return taken.copy() if _stands_for_a_number(indices) else taken  # `take` never gives a view
 
 
 @implements(np.take_along_axis)

@@ -140,7 +140,7 @@ def _matrix_power(a: Value, n: Any) -> Value:
     if n < 0:
         return _matrix_power(inv(a), -n)
     if n < 2:
-        return a.copy() if n else np.broadcast_to(identity(a), a.shape).copy()
+        return a if n else np.broadcast_to(identity(a), a.shape).copy()
     half = _matrix_power(a, n // 2)
     return half @ half @ a if n % 2 else half @ half
 

@@ -25,6 +25,7 @@ from tinygrad_mlp.ops.reductions import (
     summed,
     widened,
 )
+from tinygrad_mlp.ops.views import scalar_if_0d
 
 
 def _unit(x: Value, axis: Axis, p: float) -> Value:
@@ -92,7 +93,7 @@ def _norm_of_floats(x: Value, ord: Any, axes: tuple[int, ...], keepdims: bool) -
         norm = (
             sizes.sum(-1) if ord == "nuc" or not sizes.size else sizes[..., 0 if ord == 2 else -1]
         )
-        return np.expand_dims(norm, axes) if keepdims else norm
+        return np.expand_dims(norm, axes) if keepdims else scalar_if_0d(norm)
     if len(axes) != 1 or isinstance(ord, str):
         raise ValueError(f"There is no norm with ord={ord!r} over {len(axes)} axes.")
     if ord in (np.inf, -np.inf):

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tinygrad_mlp.engine.conversions import as_operand
 from tinygrad_mlp.engine.dispatch import Value, as_float, as_value, implements
 from tinygrad_mlp.ops.logic import assertion
+from tinygrad_mlp.ops.views import scalar_if_0d
 
 
 @implements(np.linspace)
@@ -145,4 +146,5 @@ def _corrcoef(x: Value, y: Value = None, rowvar: bool = True, *, dtype: Any = No
     covariance = np.atleast_2d(_cov(x, y, rowvar, dtype=dtype))
     spread = np.sqrt(np.diagonal(covariance))
     ratio = covariance / spread[:, None] / spread
-    return np.where(abs(ratio) > 1, np.sign(ratio), ratio).squeeze()  # rounding may overshoot
+    ratio = np.where(abs(ratio) > 1, np.sign(ratio), ratio)  # rounding may overshoot
+    return scalar_if_0d(ratio.squeeze())

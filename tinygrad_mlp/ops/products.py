@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tinygrad_mlp.engine.dispatch import Value, as_value, implements
 from tinygrad_mlp.ops.essentials import matmul
+from tinygrad_mlp.ops.views import scalar_if_0d
 
 
 @implements(np.dot)
@@ -21,7 +22,7 @@ def _dot(a: Value, b: Value) -> Value:
 @implements(np.inner)
 def _inner(a: Value, b: Value) -> Value:
     a, b = as_value(a), as_value(b)
-    return a * b if a.ndim == 0 or b.ndim == 0 else _tensordot(a, b, (-1, -1))
+    return a * b if a.ndim == 0 or b.ndim == 0 else scalar_if_0d(_tensordot(a, b, (-1, -1)))
 
 
 @implements(np.vdot)
@@ -54,7 +55,7 @@ implements(np.linalg.matmul)(lambda x1, x2: matmul(x1, x2))
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Value, x2: Value, *, axis: int = -1) -> Value:
     x1, x2 = (np.moveaxis(as_value(x), axis, -1) for x in (x1, x2))
-    return matmul(x1[..., None, :], x2[..., None])[..., 0, 0]
+    return scalar_if_0d(matmul(x1[..., None, :], x2[..., None])[..., 0, 0])
 
 
 @implements(np.kron)

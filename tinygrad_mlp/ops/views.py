@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
-from weakref import ref
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tinygrad_mlp.engine.conversions import value_of
 from tinygrad_mlp.engine.core import Tensor, serials, wrap
 from tinygrad_mlp.engine.dispatch import Array, NotRecordableError, NumpyLike, Value
 from tinygrad_mlp.engine.mode import recording, setting
+from tinygrad_mlp.engine.ownership import is_scalar
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.ops.define import BuiltInOp
 from tinygrad_mlp.ops.drafts import Draft
@@ -49,6 +50,11 @@ class Memory:
     def last_writes(self) -> tuple[Array, Array]:
         """For each position, when it was written, and by which branch."""
         return np.zeros(self.positions.size, int), np.zeros(self.positions.size, int)
+
+    @cached_property
+    def loans(self) -> WeakValueDictionary[int, Array]:
+        """The plain ndarrays on this memory that are still in use, by id."""
+        return WeakValueDictionary()
 
 
 @dataclass(slots=True, eq=False)
@@ -86,7 +92,7 @@ def root_of(x: Value) -> Value:
 
 def as_view(out: Value, x: Value, recipe: Callable[[Value], Value], is_sure: bool = True) -> Value:
     """Note that NumPy's `out` is a view of `x`, or may be."""
-    if isinstance(x, NumpyLike) and isinstance(out, NumpyLike) and x.shape:
+    if isinstance(x, NumpyLike) and isinstance(out, NumpyLike) and not is_scalar(x):
         parent, is_recorded = place_of(x), recording.get()
         root: Value = x
         branch = parent.branch if is_sure else next(serials)
@@ -95,6 +101,11 @@ def as_view(out: Value, x: Value, recipe: Callable[[Value], Value], is_sure: boo
         out.place = View(root, parent, recipe, branch, is_recorded)  # type: ignore[attr-defined]
         root.place.views[id(out)] = ref(out)
     return out
+
+
+def scalar_if_0d(out: Value) -> Value:
+    """For a result that NumPy gives as a scalar. Left a 0-d view, `+=` would change it in place."""
+    return out if out.shape else out.copy()
 
 
 class ViewOp(BuiltInOp):
@@ -156,7 +167,7 @@ def _read(x: Value, positions: Value) -> Value:
             "assigned to, or call .copy() after the reshape."
         )
     with setting(recording, True):
-        if is_traced(positions):
+        if is_traced(positions) or not (root.shape or memory.draft):
             values = root.reshape(-1)[positions]
         elif memory.draft:
             values = memory.draft.read(np.asarray(positions))
