@@ -278,6 +278,7 @@ def test_an_engine_that_cannot_be_checked_does_not_pass(load, name, other):
     report = tg.verify_engine(load(SCALAR.replace(name, other)))
     assert [finding.kind for finding in report.findings] == ["unchecked"]
     assert f"no attribute {name!r}" in report.findings[0].message
+    assert str(report).startswith("The gradient could not be checked.\n\n  op  shape")
 
 
 def test_a_function_stands_in_for_an_unusual_constructor(load):

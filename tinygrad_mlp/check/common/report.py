@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tinygrad_mlp.engine.sites import Site
 from tinygrad_mlp.engine.trees import Path
 
-_COLUMNS = ("parameter", "shape", "relative error", "verdict")
+_COLUMNS = ("shape", "relative error", "verdict")
 _WIDTH = 88
 
 
@@ -59,7 +59,8 @@ class Report:
 
     It is truthy when all is well. `method` says where the true gradient came from: "autodiff"
     or "finite differences" (or "inspection", if the loss had no finite value to differentiate).
-    `patch` is a unified diff that makes every gradient right, if one was found.
+    `patch` is a unified diff, if one was found. It makes every gradient right; but from
+    `verify_engine` it mends only the first mistake. `heading` says what the rows are of.
     """
 
     rows: list[Row]
@@ -67,6 +68,7 @@ class Report:
     notes: list[str]
     method: str
     patch: str = ""
+    heading: str = "parameter"
 
     @property
     def ok(self) -> bool:
@@ -77,7 +79,7 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        table = [_COLUMNS, *(row.cells() for row in self.rows)]
+        table = [(self.heading, *_COLUMNS), *(row.cells() for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         paragraphs = [
@@ -102,6 +104,7 @@ class Report:
             opening = f'<{tag} style="text-align: left;{style}">'
             return "<tr>" + "".join(f"{opening}{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
+        header = line("th", (self.heading, *_COLUMNS))
         rows = [
             line("td", row.cells(), " color: #d33; font-weight: bold" * (row.verdict == "WRONG"))
             for row in self.rows
@@ -113,7 +116,7 @@ class Report:
         ]
         return (
             f"<div><p><b>{self._headline()}</b></p>"
-            f"<table>{line('th', _COLUMNS)}{''.join(rows)}</table>{''.join(remarks)}</div>"
+            f"<table>{header}{''.join(rows)}</table>{''.join(remarks)}</div>"
         )
 
     def _headline(self) -> str:

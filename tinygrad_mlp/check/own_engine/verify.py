@@ -64,10 +64,10 @@ def verify_engine(engine: Callable[..., Any]) -> Report:
         reading, trials = _best_reading(engine)
         rows, notes = [*_rows(trials)], [*_notes(trials)]
         if not rows:
-            return Report([], [_nothing_checked(trials[0])], [], "inspection")
+            return Report([], [_nothing_checked(trials[0])], [], "inspection", heading="op")
         causes = [*islice(_causes(reading, trials), _MOST_FINDINGS)]
         if not causes:
-            return Report(rows, [], notes + _depth_notes(reading), "autodiff")
+            return Report(rows, [], notes + _depth_notes(reading), "autodiff", heading="op")
         findings = [_finding(reading, trial, trials) for trial in causes]
         repair = _repair(reading, causes[0].question.case, findings[0].kind, trials)
     if repair.patch:
@@ -77,7 +77,7 @@ def verify_engine(engine: Callable[..., Any]) -> Report:
         ]
     if sum(row.verdict == "WRONG" for row in rows) > len(causes):
         notes.insert(0, "The other wrong rows may follow from this. Mend it, and check again.")
-    return Report(rows, findings, notes, "autodiff", repair.patch)
+    return Report(rows, findings, notes, "autodiff", repair.patch, heading="op")
 
 
 @cache
