@@ -316,3 +316,43 @@ CHECK = "verify_layer", Thinning(), np.arange(1.0, 31).reshape(5, 6)
 """
     np.random.seed(0)
     assert check(typed(source, {"np": np})).findings[0].after == "return error * self.kept"
+
+
+@pytest.mark.parametrize("gain", [1, 3])
+def test_a_choice_between_equal_settings_is_no_patch(gain):
+    source = f"""
+def forward(x, gain, margin):
+    return np.pad(x, margin) * gain, (len(x), gain, margin)
+
+def backward(d_out, cache):
+    n, gain, margin = cache
+    d_padded = np.outer(d_out * gain, [1])
+    return d_padded[:n, 0]
+
+CHECK = "verify_layer", forward, backward, np.arange(1.0, 7), {gain}, 1
+"""
+    report = check(typed(source, {"np": np}))
+    (finding,) = report.findings
+    if gain == 1:
+        assert "`gain` and `margin` equal 1" in finding.message and not report.patch
+    else:
+        assert "d_padded[margin:margin + n, 0]" in report.patch
+
+
+def test_a_function_is_not_mended_by_ignoring_its_argument():
+    source = """
+class Unit:
+    def slope(self, z):
+        return np.exp(z) / (1 + np.exp(z) ** 2)
+
+    def forward(self, z):
+        self.z, self.a = z, 1 / (1 + np.exp(-z))
+        return self.a
+
+    def backward(self, error):
+        return error * self.slope(self.z)
+
+CHECK = "verify_layer", Unit(), np.linspace(-2, 1, 7)
+"""
+    (finding,) = check(typed(source, {"np": np})).findings
+    assert finding.after == "return np.exp(z) / ((1 + np.exp(z)) ** 2)"

@@ -137,6 +137,7 @@ class Diagnosis:
                 )
                 kind = cause.clues[0].kind
                 story = story if mend.is_in_loss else symptoms.story(cause)
+        story += edit.doubt
         for rival in edit.rivals[:2]:
             change = " ".join(rival.after.split())
             story += f" Changing {Site(rival.file, rival.line)} to `{change}` does as well."

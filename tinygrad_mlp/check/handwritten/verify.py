@@ -232,9 +232,9 @@ def _report(outcomes: list[Diagnosis], notes: list[str], is_mendable: bool = Tru
             f"The learning rate was found to be {subject.rate:.6g}. "
             "It takes up any constant factor, as of a sum for a mean."
         )
-    return Report(
-        rows, findings, notes, "autodiff" if truth.replay else "finite differences", repair.patch
-    )
+    method = "autodiff" if truth.replay else "finite differences"
+    is_guess = any(edit.doubt for edit in repair.edits)
+    return Report(rows, findings, notes, method, "" if is_guess else repair.patch)
 
 
 def _bounds(repair: Repair) -> str:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.check.common.backup import Backup, within_reach
-from tinygrad_mlp.check.repair import kinds, source
+from tinygrad_mlp.check.repair import doubts, kinds, source
 from tinygrad_mlp.check.repair.answers import RIGHT, Answer, Judge
 from tinygrad_mlp.check.repair.edits.expression import AMOUNT, Candidate
 from tinygrad_mlp.check.repair.observation import Statement, observe
@@ -50,6 +50,7 @@ class Edit:
     was: Sequence[Answer] = field(repr=False)  # the answers before this edit, and after it
     now: Sequence[Answer] = field(repr=False)
     rivals: Sequence[Edit] = ()  # edits of other lines that do as well
+    doubt: str = ""  # why it may be right for this call alone
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,8 @@ class _Search:
         ):
             places.setdefault((edit.file, edit.line), edit)
         chosen, *rivals = places.values()
-        chosen = replace(chosen, kind=kind, why=why, rivals=rivals)
+        doubt = doubts.ambiguity(best.statement, best.edit)
+        chosen = replace(chosen, kind=kind, why=why, rivals=rivals, doubt=doubt)
         return replace(rest, edits=_joined(chosen, rest.edits))
 
     @property
@@ -193,7 +195,7 @@ class _Trials:
                     self._add(statement, fitted)
             elif answers := version.answers_with(function):
                 gains = [a.grade - b.grade for a, b in zip(answers, version.answers, strict=True)]
-                if min(gains) < 0:
+                if min(gains) < 0 or doubts.ignores_argument(statement.function, edit):
                     continue
                 if not any(gains):
                     if edit.kind in _SHRINKING:
@@ -261,6 +263,7 @@ def _joined(first: Edit, later: Sequence[Edit]) -> list[Edit]:
             was=first.was,
             now=second.now,
             rivals=(),
+            doubt=first.doubt or second.doubt,
         ),
         *later[1:],
     ]

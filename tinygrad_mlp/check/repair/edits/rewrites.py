@@ -63,7 +63,7 @@ class Rewrites(Expression):
                 if (
                     is_sum
                     and isinstance(right, ast.BinOp)
-                    and type(right.op) in (ast.Mult, ast.Div)
+                    and type(right.op) in (ast.Mult, ast.Div, ast.Pow)
                 ):
                     outer = f"{_SYMBOLS[type(right.op)]} {self.of(right.right)}"
                     yield self.becomes(
