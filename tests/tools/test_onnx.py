@@ -215,6 +215,17 @@ def test_fixed_shapes_serve_the_examples_size_and_no_other(fn, path):
         run(session, X[:4])
 
 
+def test_assigning_to_a_column_is_refused_with_a_remedy_that_works(path):
+    def assigning(x):
+        x[:, 0] = 0
+        return x
+
+    with pytest.raises(tg.TraceError, match=r"np\.where"):
+        tg.export_onnx(assigning, path, X[:3])
+    session = export(lambda x: np.where(np.arange(x.shape[1]) == 0, 0, x), path, X[:3])
+    assert_array_equal(run(session, X)[0], assigning(X.copy()))
+
+
 @pytest.mark.parametrize("example", [X[:0], (X[:2], X[:3]), ()])
 def test_an_example_needs_one_number_of_rows(example, path):
     with pytest.raises(ValueError, match="the same rows"):

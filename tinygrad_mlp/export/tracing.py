@@ -204,5 +204,6 @@ def _depends_on_batch_size(traces: Mapping[int, Program]) -> TraceError:
     place = f", first at {site}:\n    {site.text}\n" if rest and (site := rest[0].site) else ". "
     return TraceError(
         f"Cannot export for any batch size: what the model does depends on the number of rows"
-        f"{place}Treat all rows alike, with no loop over them and no branch on len(x). {_FIXED}"
+        f"{place}Treat all rows alike, with no loop over them and no branch on len(x). In "
+        f"place of `h[:, k] = value`, use np.where or np.concatenate. {_FIXED}"
     )
