@@ -26,8 +26,11 @@ STORAGE = (
 )  # the last: a tuple's field
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 # Any other special method, such as `__call__` or `__getitem__`, runs without being named.
-_NEVER_IMPLIED = """init new post_init del repr str dir copy deepcopy replace reduce reduce_ex
-    getstate setstate getnewargs init_subclass set_name class_getitem subclasshook"""
+_NEVER_IMPLIED = {
+    *("init", "new", "post_init", "del", "repr", "str", "dir", "copy", "deepcopy", "replace"),
+    *("reduce", "reduce_ex", "getstate", "setstate", "getnewargs", "init_subclass", "set_name"),
+    *("class_getitem", "subclasshook"),
+}
 
 
 def slots(cls: type) -> set[str]:
@@ -40,7 +43,7 @@ def is_ours(cls: type) -> bool:
 
 
 def is_implied(cls: type, name: str) -> bool:
-    if not name.startswith("__") or name[2:-2] in _NEVER_IMPLIED.split():
+    if not name.startswith("__") or name[2:-2] in _NEVER_IMPLIED:
         return False
     if cls.__module__.startswith("pathlib"):  # a path is harmless until a method is named
         return False

@@ -6,7 +6,7 @@ rounding, and a seed must reproduce a run. The figures need only be right to a f
 
 from tinygrad_mlp.compiler.program import Program
 
-WORTH_NATIVE = 0.012  # seconds on NumPy. A run this long is likely to be repeated, from the cache.
+WORTH_NATIVE = 0.004  # seconds on NumPy. A run this long is likely to be repeated, from the cache.
 WORTH_TRACING = 32  # a trace takes about as long as this many eager runs of a small function
 COMPILING = 0.1  # seconds
 
