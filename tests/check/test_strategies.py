@@ -1,7 +1,7 @@
 """The strategies draw what they promise, and find the bugs that they are meant to find."""
 
 import numpy as np
-from hypothesis import find, given
+from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
@@ -31,15 +31,26 @@ def test_the_shapes_expose_a_rule_that_forgets_broadcasting():
     assert a.ndim < b.ndim
 
 
-@given(networks())
-def test_verify_accepts_the_librarys_own_gradient_of_any_network(net):
+def loss_of(net):
     def loss(params, x, targets):
         for k, name in enumerate(net.activations):
             x = getattr(tg, name)(x @ params[2 * k] + params[2 * k + 1])
         return tg.softmax_cross_entropy(x @ params[-2] + params[-1], targets)
 
+    return loss
+
+
+@given(networks())
+def test_verify_accepts_the_librarys_own_gradient_of_any_network(net):
+    loss = loss_of(net)
     assert len(net.sizes) == len(net.activations) + 2
     assert np.array_equal(net.targets.argmax(axis=1), net.labels)
     assert tg.verify(loss, tg.grad(loss), net.params, net.x, net.targets).method == "autodiff"
     assert tg.verify(loss, tg.grad(loss), net.params, net.x, net.targets)
+
+
+@settings(max_examples=3)  # each searches for a repair
+@given(networks())
+def test_verify_rejects_it_for_a_loss_twice_as_large(net):
+    loss = loss_of(net)
     assert not tg.verify(lambda *a: 2 * loss(*a), tg.grad(loss), net.params, net.x, net.targets)

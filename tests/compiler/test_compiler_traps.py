@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.compiler.executable import Executable, _compile, compile_function
+from tinygrad_mlp.compiler.executable import (
+    Executable,
+    _compile,
+    compile_function,
+    compile_programs,
+)
 from tinygrad_mlp.compiler.simplify import simplify
 from tinygrad_mlp.compiler.trace import trace
 
@@ -52,7 +57,7 @@ def test_state_is_updated_all_at_once(x, backend):
     def shuffle(a, b, c):
         return [b, (a.T + c).astype(a.dtype), (c * 2 + a).astype(a.dtype)]
 
-    executable = Executable([trace(shuffle, [x] * 3)], 3, backend)
+    executable = Executable(compile_programs([trace(shuffle, [x] * 3)], 3, backend))
     state = [x, x**2, x + 1]
     for place, value in zip(executable.state, state, strict=True):
         place[...] = value
@@ -102,7 +107,7 @@ def test_repeated_and_dead_work_is_removed():
 
 def test_the_cache_goes_by_structure_and_is_bounded():
     def code(factor):
-        return Executable([trace(lambda x: [x * factor], [X])], 0, "numpy").code
+        return compile_programs([trace(lambda x: [x * factor], [X])], 0, "numpy")
 
     first = code(np.array([1.5]))
     assert code(np.array([1.5])) is first

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from native_targets import ARM, AVX512, RUNNABLE
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.compiler.executable import Executable, compile_function
+from tinygrad_mlp.compiler.executable import Executable, compile_function, compile_programs
 from tinygrad_mlp.compiler.native.assembly import Assembly
 from tinygrad_mlp.compiler.native.library import RUNTIME, module_of
 from tinygrad_mlp.compiler.native.target import parse
@@ -26,7 +26,7 @@ GUARD = 0xA5
 def run_guarded(fn, arrays, target):
     """Run natively, and check that no byte outside the planned arrays was written."""
     program = trace(fn, arrays)
-    executable = Executable([program], 0, "native", target)
+    executable = Executable(compile_programs([program], 0, "native", target))
     (plan,), arena = Assembly([program], 0, target).plans, executable.arena
     guards = np.ones(len(arena), bool)
     for block in plan.reserved:
@@ -192,7 +192,9 @@ def test_the_batch_loop_refuses_what_could_overrun_its_buffers():
     step = Step(model, tg.softmax_cross_entropy, tg.SGD(model.parameters(), 0.1))
     x, y = np.ones((8, 3)), np.zeros(8, np.int64)
     guard, (trace,) = stage(step, [((x[:4],), y[:4])])
-    executable = Executable([trace.program], len(guard.tensors), "native", in_bursts=True)
+    executable = Executable(
+        compile_programs([trace.program], len(guard.tensors), "native", in_bursts=True)
+    )
     order = np.arange(8).reshape(1, 8)
 
     def loop(tables=(x, y), order=order, first=0, results=2, dtype=float):

@@ -9,7 +9,7 @@ from native_targets import RUNNABLE
 from test_native_kernels import assert_like_numpy, awkward, floats, run_guarded, targets
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.compiler.executable import Executable
+from tinygrad_mlp.compiler.executable import Executable, compile_programs
 from tinygrad_mlp.compiler.native.assembly import Assembly
 from tinygrad_mlp.compiler.trace import trace
 from tinygrad_mlp.ops.indexing import Slot, index
@@ -86,7 +86,9 @@ def test_a_bad_index_fails_before_any_state_is_written(bad, column):
         return [counter + 1, table - gradient]
 
     table, ids = np.arange(75.0).reshape(5, 5, 3), np.array([[0, -5], [4, -1], [0, 0]])
-    executable = Executable([trace(step, [np.zeros(()), table, ids])], 2, "native")
+    executable = Executable(
+        compile_programs([trace(step, [np.zeros(()), table, ids])], 2, "native")
+    )
     (place,), run, _ = executable.routines[0]
     executable.state[1][...], place[...] = table, ids
     place[1, column] = bad
@@ -120,7 +122,7 @@ def test_gradient_descent_on_a_large_table_touches_only_the_rows_in_use(is_read_
     table, ids = np.ones((9000, 19), "f"), np.tile([7, -1, 7, 7], 250)
     shares = np.full((1000, 19), 2.0**-26, "f")  # each of which would be lost beside 1
     program = trace(step, [table, ids, shares])
-    executable = Executable([program], 1, "native")
+    executable = Executable(compile_programs([program], 1, "native"))
     (ids_place, shares_place), run, _ = executable.routines[0]
     executable.state[0][...], ids_place[...], shares_place[...] = table, ids, shares
     assert not run()

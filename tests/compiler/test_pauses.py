@@ -5,7 +5,7 @@ import pytest
 from native_targets import RUNNABLE
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.compiler.executable import Executable, compile_function
+from tinygrad_mlp.compiler.executable import Executable, compile_function, compile_programs
 from tinygrad_mlp.compiler.native import library
 from tinygrad_mlp.compiler.native.assembly import Assembly
 from tinygrad_mlp.compiler.trace import trace
@@ -27,7 +27,7 @@ def descent(rarity):
 def looped(step, cores):
     programs = [trace(step, [np.zeros(()), W, x]) for x in BATCHES[1:]]
     target = RUNNABLE[0]._replace(cores=cores)
-    executable = Executable(programs, 2, "native", target, in_bursts=True)
+    executable = Executable(compile_programs(programs, 2, "native", target, in_bursts=True))
     executable.state[1][...] = W
     order, loop = np.arange(len(X))[None], executable.code.native.loop
     return executable.state, lambda results: loop(executable.arena, [X], order, 0, results)

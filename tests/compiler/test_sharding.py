@@ -71,7 +71,7 @@ def test_shards_give_numpys_result(name, count, shards, monkeypatch):
     fn, rng = (ROWS_APART | ROWS_TOGETHER)[name], np.random.default_rng(0)
     x, w = rng.normal(size=(13, 6)), rng.normal(size=(6, 6))
     program = trace(lambda w, x: [w, fn(x, w)], [np.ones_like(w), np.ones_like(x)])
-    compiled = executable.Executable([program], 1, "native")
+    compiled = executable.Executable(executable.compile_programs([program], 1, "native"))
     assert len(shards) == (count if name in ROWS_APART else 0)
     (place,), run, (result,) = compiled.routines[0]
     for x[-1, 0] in (1.5, np.nan):
@@ -90,7 +90,7 @@ def test_rows_that_run_together_are_cut_only_into_equal_parts(
     monkeypatch.setattr(planning, "_shard_count", lambda *_: count)
     rng = np.random.default_rng(0)
     w, x = rng.normal(size=(6, 6)), rng.normal(size=(rows, 5, 6))
-    compiled = executable.Executable([trace(fn, [w, x])], 1, "native")
+    compiled = executable.Executable(executable.compile_programs([trace(fn, [w, x])], 1, "native"))
     (place,), run, (result,) = compiled.routines[0]
     compiled.state[0][...], place[...] = w, x
     assert not run()

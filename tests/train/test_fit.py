@@ -337,12 +337,12 @@ def test_auto_compiles_only_what_repays_it_and_is_known_to_be_pure(monkeypatch):
 
 
 def test_auto_compiles_sooner_for_a_costly_activation():
-    x, y = np.ones((1280, 8)), np.zeros((1280, 16))
+    x, y = np.ones((320, 8)), np.zeros((320, 16))
 
     def backend(activation):
         model = tg.MLP([8, 120, 16], activation, seed=0)
         optimizer = tg.SGD(model.parameters(), 1e-3)
-        options = {"epochs": 5, "batch_size": 128, "callback": lambda history: True}
+        options = {"epochs": 5, "batch_size": 32, "callback": lambda history: True}
         return tg.fit(model, x, y, tg.mse, optimizer, **options).backend
 
     assert [backend("relu"), backend("gelu")] == ["numpy", "native"]
@@ -353,7 +353,7 @@ def test_auto_waits_to_compile_a_run_that_may_stop_early():
     options = {"patience": 2, "callback": lambda history: backends.append(history.backend)}
     model = new_model()
     optimizer = tg.SGD(model.parameters(), 1e-5)
-    tg.fit(model, X, Y, optimizer=optimizer, epochs=200, batch_size=10, shuffle=False, **options)
+    tg.fit(model, X, Y, optimizer=optimizer, epochs=200, batch_size=50, shuffle=False, **options)
     assert list(dict.fromkeys(backends)) == ["numpy", "native"]
 
 

@@ -47,24 +47,7 @@ class Executable:
     With the "native" back end, every failure to compile is a NativeUnavailableError.
     """
 
-    def __init__(
-        self,
-        programs: Sequence[Program],
-        state: int,
-        backend: str,
-        target: Target | None = None,
-        in_bursts: bool = False,
-    ) -> None:
-        self._allocate(compile_programs(programs, state, backend, target, in_bursts))
-
-    @classmethod
-    def of(cls, code: Code) -> Executable:
-        """New memory for code that is compiled already."""
-        executable = cls.__new__(cls)
-        executable._allocate(code)
-        return executable
-
-    def _allocate(self, code: Code) -> None:
+    def __init__(self, code: Code) -> None:
         self.code = code
         memory = code.memory
         self.arena = arena = new_arena(memory.size)
@@ -205,7 +188,7 @@ def compile_function(
 ) -> Callable[..., list[Array]]:
     """Compile a pure function from arrays like `examples` to a list of arrays."""
     program = trace(fn, [np.asarray(example) for example in examples])
-    executable = Executable([program], 0, backend, target)
+    executable = Executable(compile_programs([program], 0, backend, target))
 
     def compiled(*arrays: Any) -> list[Array]:
         inputs, run, outputs = executable.routines[0]

@@ -71,7 +71,7 @@ class Compiled:
                 raise
             self.backend, self.reason = "numpy", str(error)
             build = _build(staged, self.backend, in_bursts)
-        self.executable = Executable.of(build.code)
+        self.executable = Executable(build.code)
         self.routines = self.executable.routines
         tensors, used, updated = self.guard.tensors, build.used, self.executable.updated
         for place, value in zip(self.executable.state[len(tensors) :], build.settings, strict=True):
