@@ -174,6 +174,10 @@ def test_a_write_goes_where_numpys_does(fn):
     slopes = [(fn(x + step) - fn(x - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
     assert_allclose(tg.vjp(fn, x)[0], fn(x))
     assert_allclose(tg.jacobian(fn)(x).T, slopes, atol=1e-6)
+    assert_allclose(tg.vmap(fn)(np.stack([x, 2 * x])), [fn(x), fn(2 * x)])
+    fast = tg.jit(fn)
+    for scale in (1, 2, 3, 4):
+        assert_allclose(fast(scale * x), fn(scale * x))
 
 
 @pytest.mark.parametrize(

@@ -41,11 +41,7 @@ class Routine(NamedTuple):
 
 
 class Executable:
-    """Programs that share their first `state` inputs, compiled, with memory to run in.
-
-    `in_bursts` says that the first will be run many times in a row, on batches of rows.
-    With the "native" back end, every failure to compile is a NativeUnavailableError.
-    """
+    """Compiled code, with memory to run in."""
 
     def __init__(self, code: Code) -> None:
         self.code = code
@@ -94,7 +90,11 @@ def compile_programs(
     target: Target | None = None,
     in_bursts: bool = False,
 ) -> Code:
-    """The code of an Executable. It holds no arena, so it is cheap to keep."""
+    """Compile programs that share their first `state` inputs. Code holds no arena, so it is cheap.
+
+    `in_bursts` says that the first will be run many times in a row, on batches of rows.
+    With the "native" back end, every failure to compile is a NativeUnavailableError.
+    """
     structure = tuple(program.structure() for program in programs)
     return _compile(_Request(structure, state, backend, target, in_bursts, list(programs)))
 

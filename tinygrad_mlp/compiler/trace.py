@@ -18,6 +18,7 @@ from tinygrad_mlp.engine.conversions import fits_in, value_of
 from tinygrad_mlp.engine.core import Op
 from tinygrad_mlp.engine.dispatch import NumpyLike, Settings, Value, implementation_of
 from tinygrad_mlp.engine.mode import Interpreter, interpreter, setting
+from tinygrad_mlp.engine.ownership import is_scalar
 from tinygrad_mlp.engine.sites import Site, is_users_file
 from tinygrad_mlp.engine.trees import leaves
 from tinygrad_mlp.engine.user_op import UserOp
@@ -84,7 +85,7 @@ class Tracer(NumpyLike):
 
     def overwritten(self, new: Value) -> Value:
         """What `+=` gives, if `+` gives `new`."""
-        if not self.shape or not isinstance(new, Tracer):  # NumPy's scalars never change either
+        if is_scalar(self) or not isinstance(new, Tracer):  # NumPy's scalars never change either
             return new
         if not fits_in(new, self):
             raise ValueError(f"Cannot put {new!r} in place of {self!r}. Write `a = a + b`.")

@@ -176,10 +176,6 @@ class Conversions(Holder):
         """The values as nested lists, without a gradient."""
         return self.numpy().tolist()
 
-    def conj(self) -> Self:
-        """Of real numbers NumPy's method gives the array itself, where its function copies."""
-        return self
-
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
     __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)

@@ -184,7 +184,8 @@ class NumpyLike:
     astype, copy, clip = _method(np.astype), _method(np.copy), _method(np.clip)
     round, cumprod, argsort = _method(np.round), _method(np.cumprod), _method(np.argsort)
     nonzero, searchsorted = _method(np.nonzero), _method(np.searchsorted)
-    argpartition, conj = _method(np.argpartition), _method(np.conjugate)
+    argpartition = _method(np.argpartition)
+    conj = conjugate = _method(np.real)  # unlike np.conjugate, they give a real array itself
     real = property(_method(np.real))
     T = property(_method(np.transpose))
     mT = property(_method(np.matrix_transpose))  # noqa: N815
