@@ -349,3 +349,24 @@ def test_dropouts_that_share_a_stream_still_do(path):
     save(tg.Sequential(dropout, copy.copy(dropout)), path)
     first, second = load(path)
     assert first.counter is second.counter
+
+
+class CentredByHand(tg.Module):
+    def __init__(self, keeps_arrays, scale=1.0):
+        self.mean, self.scale, self.keeps_arrays = np.zeros(2), np.full(2, scale), keeps_arrays
+
+    def forward(self, x):
+        mean = x.mean(axis=0)
+        self.mean = 0.5 * self.mean + 0.5 * (mean.numpy() if self.keeps_arrays else mean)
+        return (x - self.mean) * self.scale
+
+
+@pytest.mark.parametrize("keeps_arrays", [True, False])
+def test_a_running_mean_in_a_plain_array_is_saved_and_a_setting_is_not(keeps_arrays, tmp_path):
+    model = tg.Sequential(CentredByHand(keeps_arrays))
+    model(tg.Tensor([[2.0, 4.0]]))
+    tg.save(model, tmp_path / "model")
+    loaded = tg.load(tmp_path / "model", into=tg.Sequential(CentredByHand(keeps_arrays, scale=3.0)))
+    assert (loaded[0].mean.tolist(), loaded[0].scale.tolist()) == ([1, 2], [3, 3])
+    with pytest.raises(ValueError, match=r"array/layers\.0\.mean"):
+        tg.load(tmp_path / "model", into=tg.Sequential(tg.Module()))

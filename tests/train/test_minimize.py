@@ -116,3 +116,9 @@ def test_a_long_search_is_compiled_unless_its_loss_has_effects():
     eager = tg.minimize(lambda m: seen.append(1) or loss(m), tg.MLP([3, 16, 1], seed=0))
     assert (eager.history.backend, len(seen)) == ("eager", eager.nfev)
     assert_allclose(compiled.history.loss[:50], eager.history.loss[:50], rtol=1e-2)
+
+
+@pytest.mark.parametrize("option", ["bounds", "method", "tol"])
+def test_an_option_that_would_be_ignored_is_refused(option):
+    with pytest.raises(TypeError, match=f"no option '{option}'"):
+        tg.minimize(lambda w: np.sum(w**2), np.ones(2), **{option: None})

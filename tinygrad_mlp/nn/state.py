@@ -18,11 +18,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from types import MemberDescriptorType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
+from zlib import crc32
 
 import numpy as np
 
 from tinygrad_mlp.engine.core import Tensor
+from tinygrad_mlp.engine.dispatch import Array
 from tinygrad_mlp.engine.graph import ancestors
 from tinygrad_mlp.engine.mode import transform
 from tinygrad_mlp.engine.objects import Attribute, Path, spelled
@@ -46,6 +48,7 @@ class Notes:
 
     declared: dict[Place, Tensor] = field(default_factory=dict)
     computed_in_init: dict[Place, Tensor] = field(default_factory=dict)
+    arrays_as_built: dict[str, int] = field(default_factory=dict)  # checksums, by attribute
     is_listed: bool = False  # whether anyone has asked for the weights, as an optimizer does
 
 
@@ -114,6 +117,25 @@ def named_state(root: Stateful) -> tuple[dict[str, Tensor], list[str]]:
     return named, lost
 
 
+def changed_arrays(module: Stateful) -> dict[str, Array]:
+    """The ndarray attributes that a constructor would not give back, such as a running mean."""
+    changed = {}
+    for name, checksum in _notes(module).arrays_as_built.items():
+        now = vars(module).get(name)
+        now = now.numpy() if isinstance(now, Tensor) and not now.is_declared else now
+        if _is_numeric_array(now) and _checksum(now) != checksum:
+            changed[name] = now
+    return changed
+
+
+def _is_numeric_array(thing: Any) -> TypeGuard[Array]:
+    return type(thing) is np.ndarray and thing.dtype.kind in "biuf"
+
+
+def _checksum(array: Array) -> int:
+    return crc32(array.tobytes(), crc32(f"{array.shape} {array.dtype}".encode()))
+
+
 def check_call(module: Stateful, notes: Notes, outputs: Any) -> None:
     """Raise if this call lost a weight or a Buffer, or used a weight that can never move."""
     for place, tensor in notes.declared.items():
@@ -152,6 +174,8 @@ def _then_take_notes(init: Callable[..., None]) -> Callable[..., None]:
         with_graph = [(path, t) for path, t in found if _is_result(t) and not t.is_leaf]
         if with_graph:
             _note(self, computed_in_init={_owner(path)[1]: t for path, t in with_graph})
+        if arrays := {name: x for name, x in vars(self).items() if _is_numeric_array(x)}:
+            _note(self, arrays_as_built={name: _checksum(x) for name, x in arrays.items()})
 
     return init_then_take_notes
 

@@ -17,6 +17,7 @@ from tinygrad_mlp.nn.layers import function_name
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.schema import TARGET_KINDS, Schema, plain_name
 from tinygrad_mlp.nn.search import search
+from tinygrad_mlp.nn.state import changed_arrays
 from tinygrad_mlp.ops.activations import ACTIVATIONS
 from tinygrad_mlp.ops.softmax import log_softmax, softmax
 from tinygrad_mlp.storage.file import Arrays, Record, damaged, field, mismatch, require_same_layout
@@ -32,8 +33,15 @@ _FUNCTION_NAMES[id(np.tanh)] = "tanh"
 
 
 def arrays(model: Module) -> Arrays:
-    """The values of the model's tensors, by name."""
-    return {name: tensor.numpy() for name, tensor in model.named_tensors().items()}
+    """The values of the model's tensors, and of the plain arrays that have changed, by name."""
+    values = {name: tensor.numpy() for name, tensor in model.named_tensors().items()}
+    for name, module in model.named_modules().items():
+        values |= {_array_name(name, key): x.copy() for key, x in changed_arrays(module).items()}
+    return values
+
+
+def _array_name(module: str, attribute: str) -> str:
+    return f"array/{module}.{attribute}" if module else f"array/{attribute}"
 
 
 def describe(model: Module) -> Record:
@@ -164,6 +172,12 @@ def _unknown(part: str) -> ValueError:
 
 def prepare(model: Module, description: Record, saved: Arrays) -> Callable[[], None]:
     """Check that the file fits `model`, and return the function that fills the model in."""
+    attributes: list[tuple[Any, str, Any]] = []
+    saved = dict(saved)
+    for name, module in model.named_modules().items():
+        for key in module.state_notes.arrays_as_built if module.state_notes else ():
+            if (array := saved.pop(_array_name(name, key), None)) is not None:
+                attributes.append((module, key, array.copy()))
     unsaved = [] if "checksum" in description else _once_overlooked(model, saved)
     tensors = {name: t for name, t in model.named_tensors().items() if name not in unsaved}
     weights = {name: w for name, w in model.named_parameters().items() if name in tensors}
@@ -176,7 +190,6 @@ def prepare(model: Module, description: Record, saved: Arrays) -> Callable[[], N
         )
     frozen = field(description, "frozen", list)
     records, architectures = field(description, "modules", dict), _architectures(model)
-    attributes: list[tuple[Any, str, Any]] = []
     attributes += [(w, "requires_grad", name not in frozen) for name, w in weights.items()]
     for name, module in model.named_modules().items():
         # A module without tensors may have been added to a custom model since it was saved.

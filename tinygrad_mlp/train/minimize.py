@@ -16,6 +16,8 @@ from tinygrad_mlp.nn.module import Module, run_to_the_end
 from tinygrad_mlp.staging.jit import Jitted
 from tinygrad_mlp.train.history import History
 
+_OPTIONS = ("ftol", "gtol", "maxcor", "maxfun", "maxls")
+
 
 def minimize(
     loss_fn: Callable[[Any], Any], model_or_params: Any, max_iter: int = 200, **options: Any
@@ -25,7 +27,7 @@ def minimize(
     `model_or_params` is a Module, or arrays in lists, tuples and dicts. Modules and Tensors are
     trained in place, in evaluation mode. Arrays are left alone: `result.x` has the new ones, in the
     same containers. `result.history` has the loss after each iteration. `options` are those of
-    SciPy's L-BFGS-B, such as `gtol`, `ftol` and `maxfun`.
+    SciPy's L-BFGS-B: `ftol`, `gtol`, `maxcor`, `maxfun` and `maxls`.
 
     After an error, everything is as it was. Ctrl-C keeps the best point so far, which is also the
     `result` attribute of the KeyboardInterrupt.
@@ -41,6 +43,11 @@ def minimize(
         raise TypeError("minimize takes the loss first: tg.minimize(lambda model: ..., model).")
     if not isinstance(max_iter, int | np.integer) or max_iter < 1:
         raise ValueError(f"max_iter must be a whole number, at least 1, not {max_iter!r}.")
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise TypeError(
+            f"minimize has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}. For bounds or "
+            "another method, give scipy.optimize.minimize a tg.jit(tg.value_and_grad(loss))."
+        )
     objective = _Objective(loss_fn, map_leaves(_trainable, model_or_params))
     search = _Search(objective)
 
