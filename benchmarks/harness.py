@@ -12,6 +12,10 @@ from importlib import metadata
 RUN_SECONDS = 1.0
 REPEATS = 3
 
+# So that each first run compiles, as the peers' do. A benchmark of the cache names a folder.
+if multiprocessing.current_process().name == "MainProcess":
+    os.environ["TINYGRAD_MLP_CACHE"] = "off"
+
 
 def new_process():
     """A fresh interpreter, so that no contender inherits another's threads or caches."""

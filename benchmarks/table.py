@@ -6,7 +6,6 @@ Each starts from the same weights, and takes Adam's steps on shuffled batches wi
 after each epoch. Each has its default dtype, which is float64 for us and float32 for the others.
 """
 
-import os
 import runpy
 import statistics
 import time
@@ -155,7 +154,6 @@ def measure(contender, given):
 
 
 def main():
-    os.environ["TINYGRAD_MLP_CACHE"] = "off"  # so that each first run compiles, as JAX's does
     print_machine()
     given = in_own_process(problem)
     columns = "first run, s", "again, s", "validation loss", "our speed-up: first, again", "goal"
