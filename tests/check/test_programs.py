@@ -267,3 +267,57 @@ def test_a_mask_must_be_kept_and_not_drawn_again(stream, redraws):
     reports = tg.verify_layer(net, X), cached, tg.verify(net.loss, net.from_scratch, net, X)
     assert [report.ok for report in reports] == [not redraws] * 3
     assert any("not drawn again" in note for note in cached.notes) == redraws
+
+
+@SIGNS
+def test_a_backward_pass_that_takes_the_results_of_the_forward_pass(sign):
+    def squash(hidden):
+        return np.tanh(hidden)
+
+    def forward(x, w1, w2):
+        hidden = squash(x @ w1)
+        out = hidden @ w2
+        return hidden, out
+
+    def loss(p, x, y):
+        return np.sum((forward(x, *p)[1] - y) ** 2) / 2
+
+    def backward(x, hidden, out, y, w2):
+        return sign * x.T @ ((out - y) @ w2.T * (1 - hidden**2)), hidden.T @ (out - y)
+
+    def step(x, hidden, out, y, w1, w2, lr):
+        for w, gradient in zip((w1, w2), backward(x, hidden, out, y, w2), strict=True):
+            w -= lr * gradient
+
+    report = tg.verify(loss, backward, [W1, W2], X, Y)
+    assert wrong(report) == ["params[0]"] * (sign < 0)
+    assert "backward(x=args[0], hidden, out, y=args[1], w2)" in report.notes[0]
+    assert wrong(tg.verify_update(loss, step, [W1, W2], X, Y)) == wrong(report)
+    with pytest.raises(ValueError, match=r"needs `h`.*lambda"):
+        tg.verify(loss, lambda x, h, out, y: None, [W1, W2], X, Y)
+    with pytest.raises(ValueError, match=r"needs `hidden`.*lambda"):  # there are two
+        tg.verify(lambda p, x, y: loss(p, x, y) + loss(p, -x, y), backward, [W1, W2], X, Y)
+
+
+@SIGNS
+def test_a_layer_with_its_error_last_or_with_extra_results(sign):
+    def backward(w, x, d_out):
+        return d_out @ w.T, sign * x.T @ d_out
+
+    def with_extras(x, w):
+        return x @ w, (w, x), x.mean(axis=0)
+
+    assert wrong(tg.verify_layer(lambda x, w: x @ w, backward, X, W1)) == ["w"] * (sign < 0)
+    report = tg.verify_layer(with_extras, lambda d, cache: backward(*cache, d), X, W1)
+    assert wrong(report) == ["w"] * (sign < 0)
+
+
+def test_an_error_in_the_users_code_says_how_it_was_called():
+    def loss(w, x, y):
+        return np.sum((x @ w - y) ** 2)
+
+    def gradient(w, targets):
+        return w @ targets
+
+    with pytest.raises(ValueError, match=r"gradient\(w=params, targets=args\[0\]\).*lambda"):
+        tg.verify(loss, gradient, W1, X, Y)

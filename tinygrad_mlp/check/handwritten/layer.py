@@ -31,6 +31,10 @@ class LayerSubject(Subject):
         self.inputs = [
             x if x.isidentifier() else f"input{k}" for k, x in enumerate(names[: len(inputs)])
         ]
+        # As in backward(x, w, d_out): all of its arguments but the error are named like inputs.
+        wanted, required = parameters(backward)
+        is_named = required > 1 and len({*wanted[:required]} - {*self.inputs}) == 1
+        self.by_name = wanted[:required] if is_named and not RATE.fullmatch(wanted[-1]) else []
         self.latest: tuple[Any, ...] = ()
         params = SimpleNamespace(**dict(zip(self.inputs, inputs, strict=True)), layer=self.layer)
         super().__init__(self._loss, self._gradients, params, (), (forward, backward))
@@ -43,11 +47,18 @@ class LayerSubject(Subject):
             for name, x in attributes(self.layer).items()
             if RATE.fullmatch(name) and isinstance(x, float)
         ]
-        self.takes_rate = any(map(RATE.fullmatch, parameters(backward)[0][1:]))
+        self.takes_rate = any(map(RATE.fullmatch, wanted[1:]))
         self.lr = self.given_rate if self.takes_rate else next(iter(own), None)
 
     def result_names(self) -> list[str]:
         return returned_names(self.backward)
+
+    def calls(self) -> str:
+        return (
+            "The check calls `out, cache = forward(*inputs)` and then `backward(d_out, cache)`. "
+            "With no cache, backward gets the inputs: by forward's names for them, or else after "
+            "d_out. If that is not what they expect, wrap the call in a lambda."
+        )
 
     def _loss(self, params: SimpleNamespace) -> Any:
         inputs = [getattr(params, name) for name in self.inputs]
@@ -56,6 +67,9 @@ class LayerSubject(Subject):
             result = next(
                 (x for name, x in attributes(self.layer).items() if name.startswith("out")), None
             )
+        if isinstance(result, tuple):  # what follows the cache, such as a batch's mean, is extra
+            end = next((k for k, x in enumerate(result) if isinstance(x, dict | tuple)), 0)
+            result = result[: end + 1] if end else result
         outputs, rest = (
             (result[:-1], result[-1:]) if isinstance(result, tuple) else ([result], inputs)
         )
@@ -65,6 +79,9 @@ class LayerSubject(Subject):
             )
         errors = [_error(np.shape(x), k) for k, x in enumerate(outputs)]
         self.latest = (*errors, *([self.lr] if self.takes_rate and rest is inputs else rest))
+        if rest is inputs and self.by_name:
+            given = dict(zip(self.inputs, inputs, strict=True))
+            self.latest = tuple(given.get(name, errors[0]) for name in self.by_name)
         return sum(np.sum(x * error) for x, error in zip(outputs, errors, strict=True))
 
     def _gradients(self, params: SimpleNamespace) -> Any:

@@ -70,6 +70,11 @@ class Subject:
         self.params, self.roots = params, (others or (loss_fn, claim_fn), params, args)
         self.backup = Backup(self.roots)
         self.notes: list[str] = []
+        if self.claim_call.results:
+            self.notes.append(
+                f"Your {self.role} was called as {self.claim_call}, with the variables of those "
+                "names as the forward pass left them."
+            )
         self.sources: dict[int, Keys] = {}  # where each gradient is, in (the result, params)
 
     def arguments(self, point: Sequence[Any]) -> tuple[Any, ...]:
@@ -116,6 +121,14 @@ class Subject:
     def stepped(self, result: Any, params: Any, point: Point) -> list[Any]:
         """The weights after the call."""
         return self.weights.read(params, point)
+
+    def calls(self) -> str:
+        """How the user's functions are called, and what to do if they expect otherwise."""
+        calls = dict.fromkeys(map(str, (self.loss_call, self.claim_call)))
+        return (
+            f"The check calls {' and then '.join(calls)}. If that is not what they expect, give "
+            "each argument the same name in both, or wrap the call in a lambda."
+        )
 
     def result_names(self) -> list[str]:
         return returned_names(self.claim_fn)
@@ -200,11 +213,15 @@ class Subject:
             between(arguments[0])
             loss, result = _split(self.loss_call(arguments))
             return _number(loss).item(), result, arguments[0]
-        loss = _number(self.loss_from(arguments)).item()  # many a backward pass reads its cache
+        # Many a backward pass reads a cache that the loss has filled, or is handed its results.
+        with self.claim_call.gathering() as results:
+            loss = _number(self.loss_from(arguments)).item()
         if self.replays:
             self.backup.rewind()
-        between((arguments := self.arguments(point))[0])
-        return loss, self.claim_call(arguments), arguments[0]
+        if not results:  # among which may be the weights that the loss was given
+            arguments = self.arguments(point)
+        between(arguments[0])
+        return loss, self.claim_call(arguments, **results), arguments[0]
 
     def _read(self, result: Any, params: Any, point: Point) -> list[Array]:
         stepped = self.stepped(result, params, point) if self.lr else point

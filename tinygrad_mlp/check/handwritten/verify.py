@@ -24,6 +24,7 @@ from tinygrad_mlp.check.handwritten.update import UpdateSubject
 from tinygrad_mlp.check.repair import Repair
 from tinygrad_mlp.check.repair.sandbox import silence
 from tinygrad_mlp.engine.mode import interpreter, recording, setting
+from tinygrad_mlp.engine.sites import Site, is_users_file
 
 _MOST_HALVINGS = 40
 _NO_GUARD = (
@@ -104,7 +105,12 @@ def _check(subject: Subject) -> Report:
         subject.backup,
         silence(),
     ):
-        discover(subject)
+        try:
+            discover(subject)
+        except Exception as error:
+            if is_users_file(Site.of(error).file):
+                error.add_note(subject.calls())
+            raise
         keeps_state = subject.keeps_state()
         report = _verdict(subject)
     if keeps_state and not (subject.lr and (report.ok or report.patch)):

@@ -7,6 +7,7 @@ source.py       the user's functions as text, recompiled in memory
 observation.py  the values that each expression and variable had
 edits/          the edits to try
 kinds.py        what to call the mistake that an edit undoes
+doubts.py       edits that are right in this call, and may not be what was meant
 sandbox.py      what edited code is kept from doing
 """
 
