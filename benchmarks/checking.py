@@ -21,7 +21,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "check"))
 import corpus
 
 MNIST = [784, 256, 128, 10]
-LR = 0.1
 
 
 def judged(program):
@@ -72,18 +71,24 @@ def unrecordable_loss(params, x, targets):
     return loss([np.asarray(p) for p in params], x, targets)
 
 
+SLOPES = {
+    "none": lambda a: 1 - a**2,
+    "sigmoid's derivative": lambda a: a * (1 - a),
+    "a lost square": lambda a: 1 - a,
+    "a wrong sign": lambda a: 1 + a**2,
+}
+
+
 def gradient_with(slip):
+    slope = SLOPES[slip]
+
     def gradient(params, x, targets):
         inputs, y = forward(params, x)
         error, grads = (y - targets) / len(x), []
         for k in reversed(range(len(inputs))):
             grads = [inputs[k].T @ error, error.sum(0), *grads]
             if k:
-                w = params[2 * k] - LR * grads[0] if slip == "early update" else params[2 * k]
-                slope = 1 - inputs[k] ** 2
-                if k == 1:  # the first layer is the largest, and so the slowest to diagnose
-                    slope = {"no derivative": 1, "unlisted": 1 - inputs[k]}.get(slip, slope)
-                error = error @ w.T * slope
+                error = error @ params[2 * k].T * slope(inputs[k])
         return grads
 
     return gradient
@@ -102,11 +107,11 @@ def show(name, check, repeats=3):
 def speed():
     data = network(MNIST, 128)
     print("verify: 784-256-128-10, batch 128")
-    for slip in ("none", "no derivative", "early update", "unlisted"):
+    for slip in SLOPES:
         show(f"  mistake: {slip}", lambda slip=slip: tg.verify(loss, gradient_with(slip), *data))
     show(
         "  none, by finite differences",
-        lambda: tg.verify(unrecordable_loss, gradient_with(""), *data),
+        lambda: tg.verify(unrecordable_loss, gradient_with("none"), *data),
     )
     for sizes, batch in (([4, 16, 16, 3], 32), (MNIST, 128)):
         print(f"gradcheck: {'-'.join(map(str, sizes))}, batch {batch}")
