@@ -370,3 +370,8 @@ def test_a_running_mean_in_a_plain_array_is_saved_and_a_setting_is_not(keeps_arr
     assert (loaded[0].mean.tolist(), loaded[0].scale.tolist()) == ([1, 2], [3, 3])
     with pytest.raises(ValueError, match=r"array/layers\.0\.mean"):
         tg.load(tmp_path / "model", into=tg.Sequential(tg.Module()))
+
+
+def test_a_file_with_a_changed_array_stays_readable():
+    model = load(FIXTURES / "format-1-array.safetensors", into=CentredByHand(True))
+    assert model.mean.tolist() == [1, 2]
