@@ -2,7 +2,7 @@
 
 python benchmarks/training.py                 the six standard workloads
 python benchmarks/training.py untuned         networks drawn from a fresh seed
-python benchmarks/training.py widths --chart docs/images/widths.png
+python benchmarks/training.py widths --chart widths.png
 """
 
 import argparse
