@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from native_targets import RUNNABLE
+from native_targets import AVX512, RUNNABLE
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.executable import Executable, compile_function, compile_programs
@@ -48,7 +48,7 @@ def test_the_loop_over_batches_goes_on_through_numpys_steps(cores):
 
 def test_only_that_op_is_left_to_numpy_and_the_cores_still_share_the_rest():
     program = trace(descent(lambda x: x), [np.zeros(()), W, BATCHES[0]])
-    assembly = Assembly([program], 2, RUNNABLE[0]._replace(cores=2), in_bursts=True)
+    assembly = Assembly([program], 2, AVX512._replace(cores=2), in_bursts=True)
     left = {task.steps[0].kind for task in assembly.plans[0].tasks if task.can_stop}
     assert left == {"argsort", "assertion"}
     assert assembly.calls.board is not None
