@@ -124,7 +124,12 @@ class Tracer(NumpyLike):
             "Keep it an array; for `array[i] = t`, make the array with np.zeros_like(t, shape=...)",
         )
 
-    __float__ = __int__ = __index__ = tolist = item
+    __float__ = __int__ = tolist = item
+
+    def __index__(self) -> NoReturn:
+        if self.shape or self.dtype.kind == "f":  # no value is at stake; NumPy 2.0's `**` asks
+            raise TypeError("Only one integer can be an index or a count.")
+        self.item()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         refuse(
