@@ -15,8 +15,9 @@ from tinygrad_mlp.engine.mode import in_step, interpreter, predicting, recording
 from tinygrad_mlp.engine.trees import Tree, leaves, map_leaves
 from tinygrad_mlp.guard.purity import PLAIN
 from tinygrad_mlp.staging import costs
+from tinygrad_mlp.staging.calls import array, is_array
 from tinygrad_mlp.staging.compiled import CHECK_FAILED, Compiled
-from tinygrad_mlp.staging.stage import Staged, array, is_array, stage
+from tinygrad_mlp.staging.stage import Staged, stage
 
 _VARIANTS_KEPT = 256
 _KNOWN_BY_CONTENT = (list, tuple, dict, Tensor, np.ndarray, np.generic)
